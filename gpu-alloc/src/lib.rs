@@ -1,0 +1,1 @@
+//! A compacting arena with a hard budget, for GPU and host memory.

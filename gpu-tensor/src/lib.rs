@@ -1,0 +1,1 @@
+//! Tensors and autograd within a memory budget.

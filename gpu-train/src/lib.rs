@@ -1,0 +1,1 @@
+//! Train models within a memory budget.

@@ -1,0 +1,94 @@
+//! The description of a product, which serves as the key of a plan.
+
+use crate::error::ensure;
+use crate::{Element, Result};
+
+/// `D = alpha op(A) op(B) + beta C + bias`, for each matrix of a batch. All are column-major.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Matmul {
+    /// The rows of `op(A)`, C and D.
+    pub m: usize,
+    /// The columns of `op(B)`, C and D.
+    pub n: usize,
+    /// The columns of `op(A)` and the rows of `op(B)`.
+    pub k: usize,
+    /// The number of products.
+    pub batch: usize,
+    /// The left factor.
+    pub a: Matrix,
+    /// The right factor.
+    pub b: Matrix,
+    /// The addend, which cannot be transposed.
+    pub c: Matrix,
+    /// The result, which cannot be transposed.
+    pub d: Matrix,
+    /// The type of all four, and of the bias.
+    pub element: Element,
+    /// Whether `f32` factors may be rounded to TF32. Other types ignore it.
+    pub tf32: bool,
+    /// Whether a vector of `m` elements is added to each column.
+    pub bias: bool,
+    /// The most scratch that a kernel may use.
+    pub workspace_bytes: usize,
+}
+
+/// How a matrix lies in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matrix {
+    /// Whether `op` transposes what is stored.
+    pub transposed: bool,
+    /// Elements from one stored column to the next.
+    pub leading: usize,
+    /// Elements from one matrix of the batch to the next. With 0, a factor is shared by all.
+    pub batch_stride: usize,
+    /// A power of two, at most 256, that divides the address.
+    pub alignment: u32,
+}
+
+/// A matrix with its dimensions before `op`.
+pub(super) struct Stored {
+    name: char,
+    pub matrix: Matrix,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Matmul {
+    /// A, B, C and D.
+    pub(super) fn stored(&self) -> [Stored; 4] {
+        let &Self { m, n, k, a, b, c, d, .. } = self;
+        [('A', a, m, k), ('B', b, k, n), ('C', c, m, n), ('D', d, m, n)].map(
+            |(name, matrix, rows, columns)| {
+                let (rows, columns) =
+                    if matrix.transposed { (columns, rows) } else { (rows, columns) };
+                Stored { name, matrix, rows, columns }
+            },
+        )
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let &Self { m, n, k, batch, .. } = self;
+        ensure!(
+            [m, n, k, batch].iter().all(|size| (1..=i32::MAX as usize).contains(size)),
+            "a product's sizes must be from 1 to 2^31 - 1: m {m}, n {n}, k {k}, batch {batch}"
+        );
+        ensure!(!self.c.transposed && !self.d.transposed, "C and D cannot be transposed");
+        ensure!(batch == 1 || self.d.batch_stride > 0, "a batch cannot share one result");
+        for Stored {
+            name, matrix: Matrix { leading, batch_stride, alignment, .. }, rows, ..
+        } in self.stored()
+        {
+            ensure!(leading >= rows, "{name} has {rows} rows but a leading dimension of {leading}");
+            ensure!(
+                i64::try_from(leading.max(batch_stride)).is_ok(),
+                "{name} has a stride beyond the address space"
+            );
+            ensure!(
+                alignment.is_power_of_two()
+                    && (self.element.bytes()..=256).contains(&(alignment as usize)),
+                "{name}'s alignment of {alignment} is not a power of two from its element size to 256"
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! Compiled code on a card, and the kernels in it.
+
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::Arc;
+
+use crate::error::ensure;
+use crate::library::{Shared, c_string, call, text_in};
+use crate::sys::driver as cu;
+use crate::{Context, Result};
+
+/// Code loaded on a card. Unloading it, when its last function drops, waits for the card.
+#[derive(Clone, Debug)]
+pub struct Module(Arc<Loaded>);
+
+#[derive(Debug)]
+struct Loaded {
+    context: Context,
+    raw: Shared<cu::CUmodule>,
+}
+
+/// A kernel, which keeps its module loaded.
+#[derive(Clone, Debug)]
+pub struct Function {
+    module: Module,
+    raw: Shared<cu::CUfunction>,
+    name: Arc<str>,
+}
+
+impl Module {
+    /// Loads a cubin, or PTX text with or without a final NUL.
+    pub fn load(context: &Context, image: &[u8]) -> Result<Self> {
+        // The driver takes no length, so it would read past the end of a file that was cut short.
+        ensure!(!is_truncated_elf(image), "the cubin is cut short, at {} bytes", image.len());
+        let image = [image, b"\0"].concat();
+
+        let mut log = [0u8; 4096];
+        let mut options = [cu::CU_JIT_ERROR_LOG_BUFFER, cu::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values = [log.as_mut_ptr().cast(), without_provenance_mut(log.len())];
+        let (api, mut raw) = (context.enter()?, null_mut());
+        // SAFETY: the image is whole or NUL-terminated, and each option has its value.
+        let status = unsafe {
+            let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
+            (api.cuModuleLoadDataEx)(&mut raw, image.as_ptr().cast(), 2, options, values)
+        };
+        if status != cu::CUDA_SUCCESS {
+            return Err(api.error("cuModuleLoadDataEx", status, &text_in(&log)));
+        }
+        Ok(Self(Arc::new(Loaded { context: context.clone(), raw: Shared(raw) })))
+    }
+
+    /// Finds a kernel by its symbol, which is its plain name if it is `extern "C"`.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let symbol = c_string("the kernel's name", name)?;
+        let (api, mut raw) = (self.0.context.enter()?, null_mut());
+        // SAFETY: the module is loaded, and the result goes to a local.
+        match unsafe { (api.cuModuleGetFunction)(&mut raw, self.0.raw.0, symbol.as_ptr()) } {
+            cu::CUDA_SUCCESS => {
+                Ok(Function { module: self.clone(), raw: Shared(raw), name: name.into() })
+            }
+            status => Err(api.error("cuModuleGetFunction", status, name)),
+        }
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: no function is left, and after the wait none is running.
+        self.context.clean_up(|api| unsafe {
+            (api.cuCtxSynchronize)();
+            (api.cuModuleUnload)(self.raw.0)
+        });
+    }
+}
+
+impl Function {
+    /// The name that it was found by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Lets launches ask for this much dynamic shared memory, in place of the usual 48 KiB.
+    pub fn allow_shared_bytes(&self, bytes: u32) -> Result<()> {
+        let limit = cu::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let bytes = i32::try_from(bytes).unwrap_or(i32::MAX);
+        // SAFETY: the module is loaded.
+        unsafe { call!(self.context().enter()?, cuFuncSetAttribute(self.raw.0, limit, bytes)) }
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        &self.module.0.context
+    }
+
+    pub(crate) fn raw(&self) -> cu::CUfunction {
+        self.raw.0
+    }
+}
+
+/// Whether an ELF64 file ends before its program and section tables, which come last in a cubin.
+fn is_truncated_elf(image: &[u8]) -> bool {
+    let field = |at: usize, bytes: usize| {
+        Some(
+            image.get(at..at + bytes)?.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte)),
+        )
+    };
+    let holds_table = |offset_at, entry_size_at, count_at| {
+        let end =
+            field(offset_at, 8)?.checked_add(field(entry_size_at, 2)? * field(count_at, 2)?)?;
+        (end <= image.len() as u64).then_some(())
+    };
+    image.starts_with(b"\x7fELF") && holds_table(32, 54, 56).and(holds_table(40, 58, 60)).is_none()
+}

@@ -1,0 +1,177 @@
+//! An ordered queue of copies and kernels.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use crate::library::{Shared, call};
+use crate::sys::driver as cu;
+use crate::{Context, DevicePtr, Error, Function, Result};
+
+/// A stream that does not wait for the default one. Clones share the queue.
+///
+/// Its unsafe methods take *valid* ranges: memory of the stream's card that stays allocated, and
+/// that no other stream writes, until the queued work has run.
+#[derive(Clone, Debug)]
+pub struct Stream(Arc<Queue>);
+
+#[derive(Debug)]
+struct Queue {
+    context: Context,
+    raw: Shared<cu::CUstream>,
+}
+
+/// The shape of a kernel launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct LaunchConfig {
+    /// Blocks along x, y and z.
+    pub grid: [u32; 3],
+    /// Threads of a block along x, y and z.
+    pub block: [u32; 3],
+    /// Dynamic shared memory of a block. Over 48 KiB needs [`Function::allow_shared_bytes`].
+    pub shared_bytes: u32,
+}
+
+impl Stream {
+    /// Creates a stream on the context's card.
+    pub fn new(context: &Context) -> Result<Self> {
+        let mut raw = null_mut();
+        // SAFETY: the result goes to a local.
+        unsafe { call!(context.enter()?, cuStreamCreate(&mut raw, cu::CU_STREAM_NON_BLOCKING.0)) }?;
+        Ok(Self(Arc::new(Queue { context: context.clone(), raw: Shared(raw) })))
+    }
+
+    /// The context that the stream belongs to.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// The `CUstream`, for foreign code. It lives as long as any clone of this stream.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.raw().cast()
+    }
+
+    /// Waits for all queued work, and reports any fault in it.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is alive.
+        unsafe { call!(self.context().enter()?, cuStreamSynchronize(self.raw())) }
+    }
+
+    /// Queues a copy from the host. The driver stages `src`, which may be reused on return.
+    ///
+    /// # Safety
+    /// `dst` must be valid for `src.len()` bytes. `src` must not be page-locked, since the driver
+    /// reads such memory later, in place.
+    pub unsafe fn upload(&self, dst: DevicePtr, src: &[u8]) -> Result<()> {
+        if src.is_empty() {
+            return Ok(());
+        }
+        let api = self.context().enter()?;
+        // SAFETY: the caller's promise.
+        unsafe { call!(api, cuMemcpyHtoDAsync_v2(dst, src.as_ptr().cast(), src.len(), self.raw())) }
+    }
+
+    /// Copies to the host after all queued work, and waits.
+    ///
+    /// # Safety
+    /// `src` must be valid for `dst.len()` bytes.
+    pub unsafe fn download(&self, dst: &mut [u8], src: DevicePtr) -> Result<()> {
+        if !dst.is_empty() {
+            let (api, host) = (self.context().enter()?, dst.as_mut_ptr().cast());
+            // SAFETY: the caller vouches for `src`, and `dst` stays borrowed through the wait.
+            unsafe { call!(api, cuMemcpyDtoHAsync_v2(host, src, dst.len(), self.raw())) }?;
+        }
+        self.synchronize()
+    }
+
+    /// Queues a copy within the card.
+    ///
+    /// # Safety
+    /// Both ranges must be valid, and must not overlap.
+    pub unsafe fn copy(&self, dst: DevicePtr, src: DevicePtr, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.context().enter()?, cuMemcpyDtoDAsync_v2(dst, src, bytes, self.raw())) }
+    }
+
+    /// Queues the setting of each byte of a range.
+    ///
+    /// # Safety
+    /// The range must be valid.
+    pub unsafe fn fill(&self, dst: DevicePtr, byte: u8, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.context().enter()?, cuMemsetD8Async(dst, byte, bytes, self.raw())) }
+    }
+
+    /// Queues a kernel. The arguments are copied before it returns.
+    ///
+    /// # Safety
+    /// `args` must hold one pointer for each of the kernel's parameters, to a value of its type,
+    /// and all memory that the kernel touches must be valid.
+    #[inline]
+    pub unsafe fn launch(
+        &self,
+        function: &Function,
+        config: LaunchConfig,
+        args: &[*const c_void],
+    ) -> Result<()> {
+        self.context().require_same("the kernel", function.context())?;
+        let api = self.context().enter()?;
+        let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: shared } = config;
+        let (kernel, stream) = (function.raw(), self.raw());
+        let args = if args.is_empty() { null_mut() } else { args.as_ptr().cast_mut().cast() };
+        // SAFETY: the caller's promise. The driver only reads through `args`.
+        let status = unsafe {
+            (api.cuLaunchKernel)(kernel, gx, gy, gz, bx, by, bz, shared, stream, args, null_mut())
+        };
+        if status != cu::CUDA_SUCCESS {
+            let detail = format!("launching {} with {config:?}", function.name());
+            return Err(api.error("cuLaunchKernel", status, &detail));
+        }
+        Ok(())
+    }
+
+    /// Allocates from the driver's own stream-ordered pool.
+    ///
+    /// # Safety
+    /// Only work queued after this call may use the memory.
+    pub unsafe fn allocate_async(&self, bytes: usize) -> Result<DevicePtr> {
+        let mut ptr = 0;
+        // SAFETY: the result goes to a local.
+        unsafe { call!(self.context().enter()?, cuMemAllocAsync(&mut ptr, bytes, self.raw())) }?;
+        Ok(ptr)
+    }
+
+    /// Returns memory to the driver's pool, after the work queued so far.
+    ///
+    /// # Safety
+    /// `ptr` must come from [`allocate_async`](Self::allocate_async), and not be used again.
+    pub unsafe fn free_async(&self, ptr: DevicePtr) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self.context().enter()?, cuMemFreeAsync(ptr, self.raw())) }
+    }
+
+    /// Swaps a library's vague failure for the lost context behind it, if that is the cause.
+    #[cold]
+    pub(crate) fn explain(&self, error: Error) -> Error {
+        // SAFETY: the stream is alive.
+        let state = unsafe { call!(self.context().api(), cuStreamQuery(self.raw())) };
+        state.err().filter(Error::is_sticky).unwrap_or(error)
+    }
+
+    pub(crate) fn raw(&self) -> cu::CUstream {
+        self.0.raw.0
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // SAFETY: this is the last owner. The driver lets queued work finish.
+        self.context.clean_up(|api| unsafe { (api.cuStreamDestroy_v2)(self.raw.0) });
+    }
+}

@@ -1,0 +1,233 @@
+//! An arena's state: the accounts, the layout and the memory, kept in step under one lock.
+
+mod guards;
+mod room;
+
+use crate::backing::{Backing, Supply};
+use crate::layout::{Id, Layout};
+use crate::report::EventLog;
+use crate::{Arena, Cause, Error, Event, Holder, OutOfMemory, Overrun, Result, Stats, Tag};
+use std::{cmp::Reverse, collections::HashMap};
+
+/// What is known of a block besides its place.
+#[derive(Clone, Copy)]
+struct Record {
+    tag: Tag,
+    len: usize,
+    /// False once the `Block` has dropped and only pins keep the bytes.
+    owned: bool,
+}
+
+/// Why there is no room. It becomes an [`Error`] where the request is known.
+enum Refusal {
+    NoRoom(Cause),
+    Failed(Error),
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub struct Heap {
+    pub name: String,
+    pub stats: Stats,
+    pub log: EventLog,
+    /// Live `Hold`s. They all belong to the thread that has the lock.
+    pub holds: usize,
+    /// How many more requests are granted before an injected failure.
+    pub fail_after: Option<u64>,
+    backing: Box<dyn Backing>,
+    supply: Supply,
+    /// What could be had when the backing last refused to grow, until more can.
+    shortage: Option<usize>,
+    layout: Layout,
+    /// Indexed by span.
+    records: Vec<Option<Record>>,
+    pins: usize,
+    /// The guard bytes on each side of a block: none, except in debug mode.
+    guard: usize,
+    freed_overruns: Vec<Overrun>,
+}
+
+impl Heap {
+    pub fn new(
+        name: String,
+        backing: Box<dyn Backing>,
+        budget: Option<usize>,
+        guard_bytes: bool,
+        log: EventLog,
+    ) -> Result<Self> {
+        let mut heap = Self {
+            name,
+            stats: Stats { budget, ..Stats::default() },
+            log,
+            holds: 0,
+            fail_after: None,
+            supply: backing.supply()?,
+            backing,
+            shortage: None,
+            layout: Layout::new(),
+            records: vec![None],
+            pins: 0,
+            guard: if guard_bytes { guards::WIDTH } else { 0 },
+            freed_overruns: Vec::new(),
+        };
+        heap.update_limit();
+        Ok(heap)
+    }
+
+    #[inline]
+    pub fn available(&self) -> usize {
+        self.stats.limit.saturating_sub(self.stats.live)
+    }
+
+    #[inline]
+    pub fn allocate(&mut self, len: usize, tag: Tag) -> Result<Id> {
+        let charge = Arena::charge(len);
+        let id = self.place(len, charge).map_err(|refusal| self.refuse(refusal, len, tag))?;
+
+        let record = Some(Record { tag, len, owned: true });
+        match self.records.get_mut(id as usize) {
+            Some(slot) => *slot = record,
+            None => self.records.push(record),
+        }
+        let stats = &mut self.stats;
+        stats.live += charge;
+        stats.peak_live = stats.peak_live.max(stats.live);
+        stats.blocks += 1;
+        stats.allocations += 1;
+        stats.allocated_bytes = stats.allocated_bytes.saturating_add(charge as u64);
+        let offset = self.offset(id);
+        self.log.record(|| Event::Allocated { offset, bytes: len, tag });
+        Ok(id)
+    }
+
+    #[inline]
+    fn place(&mut self, len: usize, charge: usize) -> Result<Id, Refusal> {
+        if let Some(left) = self.fail_after {
+            self.fail_after = left.checked_sub(1);
+            if left == 0 {
+                return Err(Refusal::NoRoom(Cause::Injected));
+            }
+        }
+        if charge > self.available() || self.shortage.is_some() || self.layout.is_full() {
+            self.admit(charge)?;
+        }
+        let size = charge + 2 * self.guard;
+        let prev = match self.layout.find(size, self.stats.reserved) {
+            Some(prev) => prev,
+            None => self.make_room(size)?,
+        };
+        let id = self.layout.insert(prev, size);
+        if self.guard > 0 {
+            self.write_guards(id, len).inspect_err(|_| self.layout.remove(id))?;
+        }
+        Ok(id)
+    }
+
+    #[cold]
+    fn refuse(&mut self, refusal: Refusal, requested: usize, tag: Tag) -> Error {
+        self.stats.failures += 1;
+        self.log.record(|| Event::Refused { bytes: requested, tag });
+        let Stats { budget, limit, live, .. } = self.stats;
+        match refusal {
+            Refusal::Failed(error) => error,
+            Refusal::NoRoom(cause) => Error::OutOfMemory(Box::new(OutOfMemory {
+                arena: self.name.clone(),
+                requested,
+                tag,
+                budget,
+                limit,
+                live,
+                holders: self.holders(),
+                cause,
+                note: None,
+            })),
+        }
+    }
+
+    /// Ends a `Block`'s ownership. Its bytes return now, or when its last pin ends.
+    #[inline]
+    pub fn release(&mut self, id: Id) {
+        if self.layout[id].pins == 0 {
+            self.free(id);
+        } else if let Some(record) = &mut self.records[id as usize] {
+            record.owned = false;
+        }
+    }
+
+    #[inline]
+    fn free(&mut self, id: Id) {
+        if self.guard > 0 {
+            self.retire_guards(id);
+        }
+        let offset = self.offset(id);
+        if self.log.is_on()
+            && let Some(Record { tag, len, .. }) = self.records[id as usize]
+        {
+            self.log.record(|| Event::Freed { offset, bytes: len, tag });
+        }
+        self.records[id as usize] = None;
+        self.stats.live -= self.layout[id].size - 2 * self.guard;
+        self.stats.blocks -= 1;
+        self.layout.remove(id);
+    }
+
+    pub fn pin(&mut self, id: Id) {
+        self.layout[id].pins += 1;
+        self.pins += 1;
+    }
+
+    pub fn unpin(&mut self, id: Id) {
+        self.layout[id].pins -= 1;
+        self.pins -= 1;
+        if self.layout[id].pins == 0 && !self.record(id).owned {
+            self.free(id);
+        }
+    }
+
+    /// Where a block's own bytes start.
+    #[inline]
+    fn offset(&self, id: Id) -> usize {
+        self.layout[id].offset + self.guard
+    }
+
+    #[inline]
+    pub fn address(&self, id: Id) -> u64 {
+        self.backing.base() + self.offset(id) as u64
+    }
+
+    fn record(&mut self, id: Id) -> &mut Record {
+        self.records[id as usize].as_mut().expect("a handle keeps its record")
+    }
+
+    pub fn tag(&mut self, id: Id) -> &mut Tag {
+        &mut self.record(id).tag
+    }
+
+    /// The caller has checked the range against the block's length.
+    pub fn write(&mut self, id: Id, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.backing.write(self.offset(id) + offset, bytes)
+    }
+
+    /// The caller has checked the range against the block's length.
+    pub fn read(&self, id: Id, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.backing.read(self.offset(id) + offset, bytes)
+    }
+
+    pub fn holders(&self) -> Vec<Holder> {
+        let mut by_tag = HashMap::new();
+        for &Record { tag, len, .. } in self.records.iter().flatten() {
+            let Tag { purpose, site, label } = tag;
+            let holder =
+                by_tag.entry(tag).or_insert(Holder { purpose, site, label, bytes: 0, blocks: 0 });
+            holder.bytes += Arena::charge(len);
+            holder.blocks += 1;
+        }
+        let mut holders: Vec<_> = by_tag.into_values().collect();
+        holders.sort_unstable_by_key(|h| (Reverse(h.bytes), h.site, h.purpose, h.label));
+        holders
+    }
+}

@@ -33,6 +33,9 @@ mod library;
 mod module;
 pub mod nvrtc;
 mod search;
+#[cfg(feature = "stand-in")]
+#[doc(hidden)]
+pub mod stand_in;
 mod stream;
 pub mod sys;
 pub mod vmm;

@@ -26,6 +26,7 @@ pub(crate) fn find<T>(
             match Library::open(&path).map(|library| accept(&library)) {
                 Ok(Ok(found)) => return Ok(found),
                 Ok(Err(error)) => tried.push(format!("{}: {error}", path.display())),
+                Err(reason) if path.is_absolute() => tried.push(reason),
                 Err(reason) => tried.push(format!("the system's loader: {reason}")),
             }
         }

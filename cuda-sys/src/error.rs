@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::DevicePtr;
-use crate::sys::{cublaslt, driver};
+use crate::sys::{cublaslt, cudnn, driver};
 
 /// The result of every fallible call in this crate.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -101,6 +101,9 @@ impl Error {
             Self::Driver { code, .. } => code == driver::CUDA_ERROR_OUT_OF_MEMORY.0,
             Self::Library { call, code, .. } if call.starts_with("cublas") => {
                 code == cublaslt::CUBLAS_STATUS_ALLOC_FAILED.0
+            }
+            Self::Library { call, code, .. } if call.starts_with("cudnn") => {
+                code == cudnn::CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED.0
             }
             _ => false,
         }

@@ -1,4 +1,4 @@
-//! The CUDA driver, NVRTC and cuBLASLt, loaded at run time.
+//! The CUDA driver, NVRTC, cuBLASLt and cuDNN, loaded at run time.
 //!
 //! Building needs no toolkit, and one binary runs with or without a GPU: a missing library, symbol
 //! or card is an [`Error`] that says what was sought and where.
@@ -25,6 +25,7 @@
 mod buffer;
 mod context;
 pub mod cublaslt;
+pub mod cudnn;
 mod driver;
 mod element;
 mod error;

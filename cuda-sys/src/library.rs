@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
-/// A shared library. It is never closed: NVIDIA's leave threads and exit handlers behind.
+/// A shared library. Dropping it does not close it: NVIDIA's leave threads and exit handlers behind.
 pub(crate) struct Library {
     handle: *mut c_void,
     name: PathBuf,
@@ -50,6 +50,15 @@ impl Library {
             }
             OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into()
         }
+    }
+
+    /// Closes a library that has done no more than report its version.
+    ///
+    /// # Safety
+    /// None of its functions may be called again.
+    pub unsafe fn close(self) {
+        // SAFETY: the caller's promise.
+        unsafe { libc::dlclose(self.handle) };
     }
 
     fn address(&self, symbol: &str) -> *mut c_void {

@@ -7,8 +7,9 @@ use std::ptr::{null, null_mut};
 use crate::driver::Driver;
 use crate::error::ensure;
 use crate::library::{Library, c_string, call, text, text_in};
+use crate::search::{self, MAJORS};
 use crate::sys::nvrtc::{self as sys, Api};
-use crate::{Error, Result, search};
+use crate::{Error, Result};
 
 /// One installed copy of NVRTC. Many threads may compile with it at once.
 #[derive(Clone, Debug)]
@@ -22,12 +23,13 @@ pub struct Compiler {
 impl Compiler {
     /// Loads the first copy whose output the driver can run, or failing that the first of all.
     pub fn load() -> Result<Self> {
-        Self::find("NVRTC", Self::fits_driver).or_else(|_| Self::find("NVRTC", |_| Ok(())))
+        Self::find("NVRTC", &MAJORS, Self::fits_driver)
+            .or_else(|_| Self::find("NVRTC", &MAJORS, |_| Ok(())))
     }
 
     /// Loads the first copy that compiles for `arch`, and whose output the driver, if any, can run.
     pub fn load_for(arch: u32) -> Result<Self> {
-        Self::find(&format!("NVRTC for sm_{arch}"), |compiler| {
+        Self::find(&format!("NVRTC for sm_{arch}"), &MAJORS, |compiler| {
             compiler.fits_driver().and(compiler.require_arch(arch))
         })
     }
@@ -75,8 +77,12 @@ impl Compiler {
         Ok(cubin)
     }
 
-    pub(crate) fn find(what: &str, check: impl Fn(&Self) -> Result<()>) -> Result<Self> {
-        let files = search::MAJORS.map(|major| format!("libnvrtc.so.{major}"));
+    pub(crate) fn find(
+        what: &str,
+        majors: &[u32],
+        check: impl Fn(&Self) -> Result<()>,
+    ) -> Result<Self> {
+        let files: Vec<_> = majors.iter().map(|major| format!("libnvrtc.so.{major}")).collect();
         search::find(what, &files, |library| {
             let compiler = Self::open(library)?;
             check(&compiler)?;

@@ -23,9 +23,14 @@ pub(crate) fn find<T>(
         let mut paths: Vec<_> = files.iter().map(|file| place.join(file)).collect();
         paths.retain(|path| path.is_relative() || path.exists());
         for path in paths {
-            match Library::open(&path).map(|library| accept(&library)) {
-                Ok(Ok(found)) => return Ok(found),
-                Ok(Err(error)) => tried.push(format!("{}: {error}", path.display())),
+            match Library::open(&path).map(|library| (accept(&library), library)) {
+                Ok((Ok(found), _)) => return Ok(found),
+                Ok((Err(error), library)) => {
+                    // Left open, it would answer to its bare name in place of the system's copy.
+                    // SAFETY: an error holds none of its functions.
+                    unsafe { library.close() };
+                    tried.push(format!("{}: {error}", path.display()).replace('\n', "\n  "));
+                }
                 Err(reason) if path.is_absolute() => tried.push(reason),
                 Err(reason) => tried.push(format!("the system's loader: {reason}")),
             }
@@ -82,7 +87,7 @@ fn wheel_folders(prefix: &Path) -> Vec<PathBuf> {
 }
 
 /// The entries of a folder whose names start with `prefix`, in descending order of name.
-fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+pub(crate) fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let mut paths: Vec<_> = entries
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))

@@ -214,4 +214,5 @@ const _: () = {
     const fn shareable<T: Send + Sync>() {}
     shareable::<(Context, Owners, Module, Error, cuda_sys::nvrtc::Compiler)>();
     shareable::<(cuda_sys::cublaslt::Handle, cuda_sys::cublaslt::Plan)>();
+    shareable::<(cuda_sys::cudnn::Handle, cuda_sys::cudnn::Plan)>();
 };

@@ -92,3 +92,46 @@ impl Matmul {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn inconsistent_products_are_refused() {
+        let matrix =
+            |leading| Matrix { transposed: false, leading, batch_stride: 64, alignment: 16 };
+        let valid = Matmul {
+            m: 2,
+            n: 3,
+            k: 4,
+            batch: 5,
+            a: matrix(2),
+            b: matrix(4),
+            c: matrix(2),
+            d: matrix(2),
+            element: Element::F32,
+            tf32: false,
+            bias: false,
+            workspace_bytes: 0,
+        };
+        assert_eq!(valid.validate(), Ok(()));
+
+        let faults: [fn(&mut Matmul); 9] = [
+            |p| p.k = 0,
+            |p| p.batch = 1 << 31,
+            |p| p.a.transposed = true,
+            |p| p.d.transposed = true,
+            |p| p.b.leading = 3,
+            |p| p.b.batch_stride = usize::MAX,
+            |p| p.d.batch_stride = 0,
+            |p| p.a.alignment = 2,
+            |p| p.c.alignment = 24,
+        ];
+        for fault in faults {
+            let mut matmul = valid.clone();
+            fault(&mut matmul);
+            assert!(matmul.validate().is_err(), "{matmul:?}");
+        }
+    }
+}

@@ -66,7 +66,11 @@ pub struct Operands {
 impl Handle {
     /// Loads a cuBLASLt that suits the driver and the card.
     pub fn new(context: &Context) -> Result<Self> {
-        let api = load(|major| context.require_major(major))?;
+        let files = search::MAJORS.map(|major| format!("libcublasLt.so.{major}"));
+        let api = search::find("cuBLASLt", &files, |library| {
+            let api = Api::load(library)?;
+            context.require_major(api.version().0).map(|()| api)
+        })?;
         let mut raw = null_mut();
         context.make_current()?;
         // SAFETY: the result goes to a local.
@@ -195,15 +199,6 @@ impl Plan {
         }
         Ok(())
     }
-}
-
-/// Loads the first copy whose CUDA major version passes `check`.
-pub(crate) fn load(check: impl Fn(u32) -> Result<()>) -> Result<Api> {
-    let files = search::MAJORS.map(|major| format!("libcublasLt.so.{major}"));
-    search::find("cuBLASLt", &files, |library| {
-        let api = Api::load(library)?;
-        check(api.version().0).map(|()| api)
-    })
 }
 
 impl Api {

@@ -22,5 +22,6 @@ macro_rules! functions {
 }
 
 pub mod cublaslt;
+pub mod cudnn;
 pub mod driver;
 pub mod nvrtc;

@@ -1,0 +1,132 @@
+//! Runs a [`Plan`] over blocks of elements, one instruction at a time.
+
+use std::ops::Range;
+use std::slice;
+
+use parking_lot::Mutex;
+
+use super::instructions::Call;
+use super::memory::pointer;
+use super::number::{Number, with_number};
+use super::plan::{Access, Plan};
+
+/// The most elements evaluated at once: enough to hide the cost of calling a kernel, and few
+/// enough for a program's live values to stay in the first-level cache.
+pub(super) const BLOCK: usize = 512;
+
+/// A block of any type. The padding keeps slots from competing for the same cache sets.
+#[derive(Clone)]
+#[repr(C, align(64))]
+struct Slot([u64; BLOCK + 72]);
+
+#[derive(Default)]
+struct Buffers {
+    slots: Vec<Slot>,
+    /// Where each register's block is: in its slot, an input or an output.
+    addresses: Vec<u64>,
+}
+
+/// Lends a [`Machine`] to each thread that asks.
+#[derive(Default)]
+pub(super) struct Machines {
+    idle: Mutex<Vec<Buffers>>,
+}
+
+impl Machines {
+    /// Runs `work` with a machine for blocks of up to `len` elements, and at most [`BLOCK`].
+    pub fn with(&self, plan: &Plan, len: usize, work: impl FnOnce(&mut Machine<'_>)) {
+        let mut buffers = self.idle.lock().pop().unwrap_or_default();
+        work(&mut Machine::new(plan, len.min(BLOCK), &mut buffers));
+        self.idle.lock().push(buffers);
+    }
+}
+
+pub(super) struct Machine<'a> {
+    plan: &'a Plan,
+    first_slot: u64,
+    addresses: &'a mut [u64],
+    capacity: usize,
+    /// The length of the last block.
+    len: usize,
+}
+
+impl<'a> Machine<'a> {
+    fn new(plan: &'a Plan, capacity: usize, Buffers { slots, addresses }: &'a mut Buffers) -> Self {
+        if slots.len() < plan.slots {
+            slots.resize(plan.slots, Slot([0; _]));
+        }
+        addresses.resize(plan.values.len(), 0);
+        let first_slot = slots.as_mut_ptr().expose_provenance() as u64;
+        let machine = Self { plan, first_slot, addresses, capacity, len: 0 };
+        for (register, value) in
+            plan.values.iter().enumerate().filter(|(_, value)| value.slot.is_some())
+        {
+            let slot = machine.slot(register);
+            machine.addresses[register] = slot;
+            if let Some(bits) = value.constant {
+                with_number!(value.dtype, T => {
+                    let constant: T = bytemuck::cast_slice(&[bits])[0];
+                    // SAFETY: a slot holds a block of any type, and this machine has borrowed it.
+                    unsafe { slice::from_raw_parts_mut(pointer(slot), capacity) }.fill(constant);
+                });
+            }
+        }
+        machine
+    }
+
+    fn slot(&self, register: usize) -> u64 {
+        let slot = self.plan.values[register].slot.expect("a register in use has a slot");
+        self.first_slot + (slot * size_of::<Slot>()) as u64
+    }
+
+    /// Evaluates a block of elements, and stores the results in the plan's outputs, if it has any.
+    ///
+    /// # Safety
+    ///
+    /// The plan's operands must be live, `block` must lie within them, and no other thread may be
+    /// using those elements of the outputs.
+    pub unsafe fn evaluate(&mut self, block: Range<usize>) {
+        let (plan, len) = (self.plan, block.len());
+        assert!(len <= self.capacity);
+        self.len = len;
+        // SAFETY: the caller vouches for the operands. A slot holds a block of any type. A step's
+        // output is a slot that no live value has, or an output, from which no input is borrowed.
+        unsafe {
+            for load in &plan.loads {
+                let (input, slot) = (&plan.inputs[load.input], self.slot(load.register));
+                let borrowed = input.in_place(&block).filter(|_| load.access == Access::Borrow);
+                self.addresses[load.register] = borrowed.unwrap_or(slot);
+                if load.access == Access::Position {
+                    input.positions(block.clone(), slice::from_raw_parts_mut(pointer(slot), len));
+                } else if borrowed.is_none() {
+                    with_number!(plan.values[load.register].dtype, T => {
+                        input.read::<T>(block.clone(), slice::from_raw_parts_mut(pointer(slot), len));
+                    });
+                }
+            }
+            let stores = || plan.results.iter().copied().zip(&plan.outputs);
+            for (result, output) in stores().filter(|&(result, _)| plan.values[result].computed) {
+                self.addresses[result] = output.in_place(&block).unwrap_or(self.slot(result));
+            }
+            for step in &plan.steps {
+                let arguments =
+                    step.arguments.map(|register| self.addresses[usize::from(register)]);
+                (step.kernel)(&Call::new(self.addresses[step.register], arguments, len));
+            }
+            for (result, output) in stores() {
+                let from = self.addresses[result];
+                if output.in_place(&block) != Some(from) {
+                    with_number!(plan.values[result].dtype, T => output.write::<T>(block.clone(), from));
+                }
+            }
+        }
+    }
+
+    /// One of the program's results for the last block.
+    pub fn result<T: Number>(&self, index: usize) -> &[T] {
+        let register = self.plan.results[index];
+        assert!(self.plan.values[register].dtype.arithmetic() == T::DTYPE);
+        // SAFETY: `evaluate` left that many elements there, and only it writes them.
+        unsafe { slice::from_raw_parts(pointer(self.addresses[register]), self.len) }
+    }
+}

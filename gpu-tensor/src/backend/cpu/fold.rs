@@ -2,32 +2,50 @@
 
 use super::number::Number;
 
-/// Independent running values: two vectors of `f32`.
-const LANES: usize = 16;
+/// The `f32` values in a vector.
+const LANES: usize = 8;
 
 /// A [`Fold`](crate::backend::Fold) as a type, so that its loops are compiled for it.
 pub(super) trait Combine {
     fn identity<T: Number>() -> T;
     fn combine<T: Number>(a: T, b: T) -> T;
 
+    #[inline(always)]
+    fn lanewise<T: Number>(mut a: [T; LANES], b: [T; LANES]) -> [T; LANES] {
+        for lane in 0..LANES {
+            a[lane] = Self::combine(a[lane], b[lane]);
+        }
+        a
+    }
+
     /// Folds in the values' own type, which is accurate for a few hundred of them.
     #[inline(always)]
     fn fold<T: Number>(values: &[T]) -> T {
-        let (chunks, rest) = values.as_chunks::<LANES>();
+        let (vectors, rest) =
+            if values.len() < 2 * LANES { (&[][..], values) } else { values.as_chunks::<LANES>() };
         let mut total = Self::identity();
-        if let Some((&first, chunks)) = chunks.split_first() {
-            let mut lanes = first;
-            for chunk in chunks {
-                for lane in 0..LANES {
-                    lanes[lane] = Self::combine(lanes[lane], chunk[lane]);
-                }
+        if !vectors.is_empty() {
+            // Four running vectors hide the latency of each other's arithmetic.
+            let (fours, vectors) = vectors.as_chunks::<4>();
+            let [mut a, mut b, mut c, mut d] = [[total; LANES]; 4];
+            for four in fours {
+                a = Self::lanewise(a, four[0]);
+                b = Self::lanewise(b, four[1]);
+                c = Self::lanewise(c, four[2]);
+                d = Self::lanewise(d, four[3]);
             }
-            for half in [LANES / 2, LANES / 4, LANES / 8, LANES / 16] {
+            let mut lanes = Self::lanewise(Self::lanewise(a, b), Self::lanewise(c, d));
+            for &vector in vectors {
+                lanes = Self::lanewise(lanes, vector);
+            }
+            // Seen from here, the tree below would talk the compiler into narrower vectors.
+            let mut lanes = std::hint::black_box(lanes);
+            for half in [LANES / 2, LANES / 4, LANES / 8] {
                 for lane in 0..half {
                     lanes[lane] = Self::combine(lanes[lane], lanes[lane + half]);
                 }
             }
-            total = Self::combine(total, lanes[0]);
+            total = lanes[0];
         }
         for &value in rest {
             total = Self::combine(total, value);

@@ -2,16 +2,66 @@
 
 use super::Cpu;
 use super::machine::BLOCK;
-use crate::backend::Map;
+use crate::backend::program::Program;
+use crate::backend::{Map, Operand};
+use crate::layout::Layout;
 
 /// Rows at least this long get blocks of their own, which can then be read in place. Shorter ones
 /// are copied together to fill a block.
 const LONG_ROW: usize = 128;
 
-pub(super) fn run(Cpu { workers, plan, machines, .. }: &mut Cpu, map: &Map<'_>) {
-    let layout = &map.outputs[0].layout;
-    let len = layout.len();
-    plan.prepare(map.program, map.inputs, map.outputs, &layout.memory_order());
+/// A transposed input is read in strips this wide, so that each cache line is fetched only once.
+const STRIP: usize = 32;
+/// A smaller input stays in the cache however it is read.
+const LARGE: usize = 1 << 14;
+
+pub(super) fn run(cpu: &mut Cpu, map: &Map<'_>) {
+    let mut order = map.outputs[0].layout.memory_order();
+    let Some((across, down)) = transposed_axes(map, &order) else {
+        return launch(cpu, map.program, map.inputs, map.outputs, &order);
+    };
+    let mut launch_on = |order: &[usize], view: &dyn Fn(&Layout) -> Layout| {
+        let views = |operands: &[Operand]| {
+            operands.iter().map(|operand| operand.view(view)).collect::<Vec<_>>()
+        };
+        launch(cpu, map.program, &views(map.inputs), &views(map.outputs), order);
+    };
+    let width = map.outputs[0].shape()[across];
+    if !width.is_multiple_of(STRIP) {
+        launch_on(&order, &|layout| layout.narrow(across, width - width % STRIP, width % STRIP));
+    }
+    let within_strip = order.len();
+    order.retain(|&mut axis| axis != across && axis != down);
+    order.extend([across, down, within_strip]);
+    launch_on(&order, &|layout| {
+        let mut strips = layout.slice(across, 0, width / STRIP, STRIP);
+        strips.shape.push(STRIP);
+        strips.strides.push(layout.strides[across]);
+        strips
+    });
+}
+
+/// The axes along which the output and a large input have their neighbours, if those differ.
+fn transposed_axes(map: &Map<'_>, order: &[usize]) -> Option<(usize, usize)> {
+    let shape = map.outputs[0].shape();
+    let across = *order.last().filter(|&&axis| shape[axis] >= 2 * STRIP)?;
+    let layouts = map.inputs.iter().map(|input| &input.layout);
+    let down = layouts
+        .filter(|layout| layout.strides[across] >= STRIP && layout.distinct_len() >= LARGE)
+        .find_map(|layout| layout.axes().position(|(size, stride)| size >= STRIP && stride == 1))?;
+    Some((across, down))
+}
+
+fn launch(
+    cpu: &mut Cpu,
+    program: &Program,
+    inputs: &[Operand],
+    outputs: &[Operand],
+    order: &[usize],
+) {
+    let Cpu { workers, plan, machines, .. } = cpu;
+    let len = outputs[0].layout.len();
+    plan.prepare(program, inputs, outputs, order);
     let runs = plan.inputs.iter().chain(&plan.outputs).map(|stream| stream.run().0);
     let row = runs.filter(|&run| run >= LONG_ROW).min().unwrap_or(len);
 

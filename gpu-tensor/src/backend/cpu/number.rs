@@ -68,13 +68,15 @@ pub(super) trait Number: Pod + PartialOrd + Send + Sync {
     /// NaN if either is.
     #[inline(always)]
     fn larger(self, other: Self) -> Self {
-        if (self > other) | self.is_nan() { self } else { other }
+        let larger = if other > self { other } else { self };
+        if other.is_nan() { other } else { larger }
     }
 
     /// NaN if either is.
     #[inline(always)]
     fn smaller(self, other: Self) -> Self {
-        if (self < other) | self.is_nan() { self } else { other }
+        let smaller = if other < self { other } else { self };
+        if other.is_nan() { other } else { smaller }
     }
 }
 

@@ -1,7 +1,6 @@
 //! A strided operand seen as one long sequence of elements.
 
 use std::ops::Range;
-use std::slice;
 
 use smallvec::smallvec;
 
@@ -21,27 +20,56 @@ pub(super) fn for_each_run<const N: usize>(
     mut visit: impl FnMut([usize; N], usize),
 ) {
     let inner = sizes.len() - 1;
-    let mut index: Dims = smallvec![0; inner];
-    let index = &mut index[..];
-    let (mut rows, mut column) = (range.start / sizes[inner], range.start % sizes[inner]);
-    let mut row = [0; N];
-    for axis in (0..inner).rev() {
-        (rows, index[axis]) = (rows / sizes[axis], rows % sizes[axis]);
-        (0..N).for_each(|n| row[n] += index[axis] * strides[n][axis]);
+    let width = sizes[inner];
+    // The next loop out is stepped in registers, since runs may be only a few elements long.
+    let (height, down) = match inner.checked_sub(1) {
+        Some(axis) => (sizes[axis], strides.map(|strides| strides[axis])),
+        None => (1, [0; N]),
+    };
+    let (mut start, end) = (range.start, range.end);
+    while start < end {
+        let mut offsets = offsets_at(sizes, strides, start - start % width);
+        let (mut column, stop) =
+            (start % width, end.min((start + 1).next_multiple_of(width * height)));
+        while start < stop {
+            let len = (stop - start).min(width - column);
+            visit(std::array::from_fn(|n| offsets[n] + column * strides[n][inner]), len);
+            offsets = std::array::from_fn(|n| offsets[n] + down[n]);
+            (start, column) = (start + len, 0);
+        }
     }
-    let mut left = range.len();
-    while left > 0 {
-        let len = left.min(sizes[inner] - column);
-        visit(std::array::from_fn(|n| row[n] + column * strides[n][inner]), len);
-        (left, column) = (left - len, 0);
-        for axis in (0..inner).rev() {
-            index[axis] += 1;
-            (0..N).for_each(|n| row[n] += strides[n][axis]);
-            if index[axis] < sizes[axis] {
-                break;
-            }
-            index[axis] = 0;
-            (0..N).for_each(|n| row[n] -= sizes[axis] * strides[n][axis]);
+}
+
+/// Where each operand is at an iteration of nested loops.
+#[inline(always)]
+fn offsets_at<const N: usize>(
+    sizes: &[usize],
+    strides: [&[usize]; N],
+    mut iteration: usize,
+) -> [usize; N] {
+    let mut offsets = [0; N];
+    for axis in (0..sizes.len()).rev() {
+        let index = if axis == 0 { iteration } else { iteration % sizes[axis] };
+        offsets = std::array::from_fn(|n| offsets[n] + index * strides[n][axis]);
+        if axis > 0 {
+            iteration /= sizes[axis];
+        }
+    }
+    offsets
+}
+
+/// Sets `run[i] = value(i)` a vector at a time. The last vector overlaps the one before, which for
+/// a short run is far quicker than finishing one by one, or than calling `memcpy`.
+#[inline(always)]
+fn fill_with<T>(run: &mut [T], value: impl Fn(usize) -> T) {
+    const LANES: usize = 8;
+    let Some(last) = run.len().checked_sub(LANES) else {
+        return run.iter_mut().enumerate().for_each(|(step, element)| *element = value(step));
+    };
+    for vector in 0..run.len().div_ceil(LANES) {
+        let start = last.min(vector * LANES);
+        if let Some(lanes) = run[start..].first_chunk_mut::<LANES>() {
+            *lanes = std::array::from_fn(|lane| value(start + lane));
         }
     }
 }
@@ -89,15 +117,21 @@ impl Stream {
     /// Where the elements of `range` are, if they lie side by side.
     pub fn in_place(&self, range: &Range<usize>) -> Option<u64> {
         let (run, 1) = self.run() else { return None };
-        let (mut rest, mut offset) = (range.start, 0);
-        if self.sizes.len() > 1 && rest % run + range.len() > run {
+        if self.sizes.len() > 1 && range.start % run + range.len() > run {
             return None;
         }
-        for axis in (1..self.sizes.len()).rev() {
-            offset += rest % self.sizes[axis] * self.strides[axis];
-            rest /= self.sizes[axis];
-        }
-        Some(self.address + ((offset + rest * self.strides[0]) * self.element_size) as u64)
+        let [offset] = offsets_at(&self.sizes, [&self.strides], range.start);
+        Some(self.address + (offset * self.element_size) as u64)
+    }
+
+    /// The offset of its first element, if `range` is whole rows with contiguous columns.
+    fn transposed_tile(&self, range: &Range<usize>) -> Option<usize> {
+        let (&[.., height, width], &[.., 1, (2..)]) = (&self.sizes[..], &self.strides[..]) else {
+            return None;
+        };
+        let whole_rows = range.start.is_multiple_of(width) && range.end.is_multiple_of(width);
+        let one_matrix = range.start % (height * width) + range.len() <= height * width;
+        (whole_rows && one_matrix).then(|| offsets_at(&self.sizes, [&self.strides], range.start)[0])
     }
 
     /// Calls `visit` with the offset of each run in `range`, and the run's share of `buffer`.
@@ -111,7 +145,7 @@ impl Stream {
         let mut done = 0;
         vectorised(
             #[inline(always)]
-            || {
+            move || {
                 for_each_run(
                     &self.sizes,
                     [&self.strides],
@@ -143,20 +177,41 @@ impl Stream {
     /// The operand must be live and hold `T`, `range` must lie within it, and nothing may be
     /// writing those elements.
     pub unsafe fn read<T: Number>(&self, range: Range<usize>, buffer: &mut [T]) {
-        let first = || pointer::<T>(self.address);
+        let first = pointer::<T>(self.address);
         // SAFETY: every offset of a run is that of an element in `range`.
-        unsafe {
-            match self.run().1 {
-                0 => self.runs(range, buffer, |offset, run| run.fill(*first().add(offset))),
-                1 => self.runs(range, buffer, |offset, run| {
-                    run.copy_from_slice(slice::from_raw_parts(first().add(offset), run.len()));
-                }),
-                stride => self.runs(range, buffer, |offset, run| {
-                    for (step, value) in run.iter_mut().enumerate() {
-                        *value = *first().add(offset + step * stride);
-                    }
-                }),
+        let at = move |offset| unsafe { *first.add(offset) };
+        let (width, stride) = self.run();
+        if let Some(corner) = self.transposed_tile(&range) {
+            // Column by column, which is how it lies in memory.
+            for column in 0..width {
+                for (row, values) in buffer.chunks_exact_mut(width).enumerate() {
+                    values[column] = at(corner + column * stride + row);
+                }
             }
+            return;
+        }
+        match stride {
+            0 => self.runs(
+                range,
+                buffer,
+                #[inline(always)]
+                move |offset, run| {
+                    let value = at(offset);
+                    fill_with(run, |_| value);
+                },
+            ),
+            1 => self.runs(
+                range,
+                buffer,
+                #[inline(always)]
+                move |offset, run| fill_with(run, |step| at(offset + step)),
+            ),
+            _ => self.runs(
+                range,
+                buffer,
+                #[inline(always)]
+                move |offset, run| fill_with(run, |step| at(offset + step * stride)),
+            ),
         }
     }
 

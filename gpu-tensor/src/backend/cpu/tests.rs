@@ -6,7 +6,9 @@ use std::cell::UnsafeCell;
 use super::Cpu;
 use super::number::Number;
 use crate::backend::program::{Binary, Operation, Program, Unary};
-use crate::backend::{Backend, Check, Fold, Indexed, Map, Matmul, Operand, Reduce, Rows, philox};
+use crate::backend::{
+    Backend, Check, Fold, Indexed, Map, Matmul, Operand, Reduce, Rows, Sample, philox,
+};
 use crate::dtype::{DType, Scalar};
 use crate::layout::Layout;
 
@@ -94,9 +96,16 @@ fn a_value_has_the_same_bits_alone_and_in_a_block() {
 
 #[test]
 fn map_follows_strides_across_blocks_and_threads() {
-    for (threads, [a, b, c]) in
-        [(1, [3, 5, 10]), (3, [70, 41, 49]), (3, [5, 37, 700]), (2, [9, 300, 130])]
-    {
+    let shapes = [
+        [3, 5, 10],
+        [7, 1, 9],
+        [70, 41, 49],
+        [5, 37, 700],
+        [9, 300, 130],
+        [50, 21, 200],
+        [200, 1, 96],
+    ];
+    for (threads, [a, b, c]) in shapes.into_iter().flat_map(|shape| [(1, shape), (3, shape)]) {
         let turned = Array::new(&[c, b, a], noise);
         let channel = Array::new(&[b, 1], noise);
         let padded = Array::<f32>::zeros(&[a, b, c + 1]);
@@ -278,4 +287,41 @@ fn a_rayon_worker_does_the_work_itself() {
 #[test]
 fn zero_threads_is_an_error() {
     assert!(Cpu::new(Some(0)).is_err());
+}
+
+#[test]
+fn random_numbers_follow_their_positions_in_a_view() {
+    let mut program = Program::default();
+    let position = program.push(Operation::Position(0), DType::I64);
+    let [seed, draw] = [3, 4].map(|value| program.scalar(Scalar::Int(value), DType::I64));
+    let uniform = program.push(Operation::Uniform { position, seed, draw, lane: 1 }, DType::F32);
+    program.output(uniform, DType::F32);
+    let layout = Layout::contiguous(&[101, 300]).narrow(0, 1, 100).transpose(0, 1);
+    let output = Array::<f32>::zeros(&[300, 100]);
+    evaluate(
+        &mut cpu(3),
+        &program,
+        &[&Operand { base: 0, dtype: DType::I64, layout }],
+        &[&output.operand],
+    );
+    let expected =
+        |i: u64| philox::uniform_f32(philox::bits(300 + i % 100 * 300 + i / 100, 3, 4)[1]);
+    assert!(output.into_vec().into_iter().eq((0..30_000).map(expected)));
+}
+
+#[test]
+fn sampling_reports_the_first_bad_row_on_any_number_of_threads() {
+    let weights = Array::new(&[400, 100], |index| match (index / 100, index % 100) {
+        (90 | 390, 5) => f32::NAN,
+        (_, 70) => f32::from_bits(1),
+        _ => 0.0,
+    });
+    for threads in [1, 3] {
+        let (cpu, columns) = (&mut cpu(threads), Array::<i64>::zeros(&[400, 1]));
+        let (weights, output) = (&weights.operand, &columns.operand);
+        cpu.sample(&Sample { weights, output, seed: 1, draw: 2, check: Check(1) }).unwrap();
+        assert_eq!(cpu.wait().unwrap().unwrap().value, 90);
+        let expected = (0..400).map(|row| if row % 300 == 90 { 0 } else { 70 });
+        assert!(columns.into_vec().into_iter().eq(expected));
+    }
 }

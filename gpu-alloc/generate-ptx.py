@@ -29,10 +29,11 @@ def compile_to_ptx(library: Path) -> str:
     options = (ctypes.c_char_p * 1)(b"--gpu-architecture=compute_61")
     if nvrtc.nvrtcCompileProgram(program, len(options), options) != 0:
         sys.exit(output("ProgramLog"))
-    # The compiler's banner names its build, which is no part of the code.
+    # Left out: the compiler's banner, and its copies of constants that nothing reads.
     ptx = output("PTX")
-    banner = f"// Made from {SOURCE.name} by {Path(__file__).name}. Do not edit.\n\n"
-    return banner + ptx[ptx.index(".version") :].rstrip() + "\n"
+    lines = ptx[ptx.index(".version") :].rstrip().splitlines()
+    code = [line.rstrip() for line in lines if not line.startswith(".global ")]
+    return "\n".join([f"// Made from {SOURCE.name} by {Path(__file__).name}.", "", *code, ""])
 
 
 def main() -> None:

@@ -86,7 +86,7 @@ impl Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
-        self.arena.with(|heap| heap.release(self.id));
+        self.arena.with(|heap| heap.release(self.id, self.len));
     }
 }
 

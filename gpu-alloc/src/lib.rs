@@ -1,4 +1,4 @@
-//! A compacting arena with a hard budget, for GPU and host memory.
+#![doc = include_str!("../README.md")]
 
 mod arena;
 mod backing;

@@ -9,6 +9,11 @@ use crate::report::EventLog;
 use crate::{Arena, Cause, Error, Event, Holder, OutOfMemory, Overrun, Result, Stats, Tag};
 use std::{cmp::Reverse, collections::HashMap};
 
+/// Beyond this many blocks their bookkeeping outgrows the processor's cache, and a free would wait
+/// for one miss after another. Frees then reach the layout in batches, whose misses overlap.
+const BLOCKS_IN_CACHE: usize = 8192;
+const FREE_BATCH: usize = 32;
+
 /// What is known of a block besides its place.
 #[derive(Clone, Copy)]
 struct Record {
@@ -45,6 +50,8 @@ pub struct Heap {
     layout: Layout,
     /// Indexed by span.
     records: Vec<Option<Record>>,
+    /// Blocks that are off the accounts but still in the layout. Every slow path settles them first.
+    freed: Vec<Id>,
     pins: usize,
     /// The guard bytes on each side of a block: none, except in debug mode.
     guard: usize,
@@ -70,6 +77,7 @@ impl Heap {
             shortage: None,
             layout: Layout::new(),
             records: vec![None],
+            freed: Vec::with_capacity(FREE_BATCH),
             pins: 0,
             guard: if guard_bytes { guards::WIDTH } else { 0 },
             freed_overruns: Vec::new(),
@@ -150,29 +158,48 @@ impl Heap {
 
     /// Ends a `Block`'s ownership. Its bytes return now, or when its last pin ends.
     #[inline]
-    pub fn release(&mut self, id: Id) {
-        if self.layout[id].pins == 0 {
-            self.free(id);
-        } else if let Some(record) = &mut self.records[id as usize] {
-            record.owned = false;
+    pub fn release(&mut self, id: Id, len: usize) {
+        if self.pins == 0 || self.layout[id].pins == 0 {
+            self.free(id, len);
+        } else {
+            self.record(id).owned = false;
         }
     }
 
     #[inline]
-    fn free(&mut self, id: Id) {
-        if self.guard > 0 {
-            self.retire_guards(id);
-        }
-        let offset = self.offset(id);
-        if self.log.is_on()
-            && let Some(Record { tag, len, .. }) = self.records[id as usize]
-        {
+    fn free(&mut self, id: Id, len: usize) {
+        if self.log.is_on() {
+            let (offset, tag) = (self.offset(id), self.record(id).tag);
             self.log.record(|| Event::Freed { offset, bytes: len, tag });
         }
-        self.records[id as usize] = None;
-        self.stats.live -= self.layout[id].size - 2 * self.guard;
+        self.stats.live -= Arena::charge(len);
         self.stats.blocks -= 1;
+        if self.guard > 0 {
+            self.retire_guards(id);
+        } else if self.stats.blocks > BLOCKS_IN_CACHE {
+            self.freed.push(id);
+            if self.freed.len() == FREE_BATCH {
+                self.settle();
+            }
+            return;
+        }
+        self.forget(id);
+    }
+
+    #[inline]
+    fn forget(&mut self, id: Id) {
+        self.records[id as usize] = None;
         self.layout.remove(id);
+    }
+
+    /// Turns the waiting freed blocks into holes, after reading their entries into the cache.
+    fn settle(&mut self) {
+        let records = self.freed.iter().flat_map(|&id| &self.records[id as usize]);
+        std::hint::black_box(records.fold(0, |bits, it| bits ^ it.len ^ it.tag.label.len()));
+        self.layout.prefetch(&self.freed);
+        while let Some(id) = self.freed.pop() {
+            self.forget(id);
+        }
     }
 
     pub fn pin(&mut self, id: Id) {
@@ -183,8 +210,9 @@ impl Heap {
     pub fn unpin(&mut self, id: Id) {
         self.layout[id].pins -= 1;
         self.pins -= 1;
-        if self.layout[id].pins == 0 && !self.record(id).owned {
-            self.free(id);
+        let Record { len, owned, .. } = *self.record(id);
+        if self.layout[id].pins == 0 && !owned {
+            self.free(id, len);
         }
     }
 
@@ -219,7 +247,8 @@ impl Heap {
 
     pub fn holders(&self) -> Vec<Holder> {
         let mut by_tag = HashMap::new();
-        for &Record { tag, len, .. } in self.records.iter().flatten() {
+        let live = (0..).zip(&self.records).filter(|(id, _)| !self.freed.contains(id));
+        for Record { tag, len, .. } in live.filter_map(|(_, record)| *record) {
             let Tag { purpose, site, label } = tag;
             let holder =
                 by_tag.entry(tag).or_insert(Holder { purpose, site, label, bytes: 0, blocks: 0 });

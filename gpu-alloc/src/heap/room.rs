@@ -68,6 +68,10 @@ impl Heap {
     /// Opens `size` bytes and returns the span that they follow.
     #[cold]
     pub(super) fn make_room(&mut self, size: usize) -> Result<Id, Refusal> {
+        self.settle();
+        if let Some(prev) = self.layout.find(size, self.stats.reserved) {
+            return Ok(prev);
+        }
         let overhead = self.overhead(self.stats.blocks + 1);
         let needed = self.packed() + size;
         let least = whole_pages(needed).max(self.stats.reserved);
@@ -159,6 +163,7 @@ impl Heap {
         if self.stats.reserved <= target {
             return Ok(());
         }
+        self.settle();
         let pinned = if self.holds > 0 { self.layout.end() } else { self.layout.pinned_end() };
         let target = target.max(whole_pages(pinned));
         self.slide(self.layout.run_to_end_at(target))?;

@@ -7,6 +7,8 @@
 
 mod classes;
 mod slide;
+#[cfg(test)]
+mod tests;
 
 pub use slide::{Move, Run};
 
@@ -24,6 +26,7 @@ const NONE: Id = Id::MAX;
 const HOLES_COMPARED: usize = 8;
 
 #[derive(Clone, Copy, Default)]
+#[repr(align(64))] // one cache line
 pub struct Span {
     pub offset: usize,
     pub size: usize,
@@ -160,6 +163,18 @@ impl Layout {
         if next != ORIGIN {
             self.give_gap(prev, gap);
         }
+    }
+
+    /// Reads what removing these spans will read, in loops whose loads do not wait for each other.
+    pub fn prefetch(&self, ids: &[Id]) {
+        let touch = |links: fn(&Self, &Span) -> [Id; 2]| {
+            let linked = ids.iter().flat_map(|&id| links(self, &self[id]));
+            let spans = linked.filter_map(|id| self.spans.get(id as usize));
+            std::hint::black_box(spans.fold(0, |bits, span| bits ^ span.offset));
+        };
+        touch(|_, span| [span.prev, span.next]);
+        touch(|_, span| [span.prev_in_class, span.next_in_class]);
+        touch(|layout, span| [layout[span.prev].prev_in_class, layout[span.prev].next_in_class]);
     }
 
     #[inline]

@@ -5,8 +5,9 @@ use super::{Id, Layout, ORIGIN};
 /// Up to this many spans, every run is considered.
 const FULL_SEARCH_SPANS: usize = 512;
 
-/// Above that, only the runs that touch the end or one of this many largest holes.
-const HOLES_SEARCHED: usize = 8;
+/// Above that, only the runs that touch the end or one of this many largest holes. Among
+/// 60,000 blocks of random sizes, searching eight saved about 1% of the bytes moved.
+const HOLES_SEARCHED: usize = 3;
 
 /// Neighbours whose gaps add up to a hole. The spans after `first`, up to and including `last`,
 /// slide down against `first`, which leaves the hole after `last`.

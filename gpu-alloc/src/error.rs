@@ -1,6 +1,6 @@
 //! Errors. None owns device memory, so any may be kept for as long as one likes.
 
-use crate::{ByteSize, Holder, Tag};
+use crate::{ByteSize, Holder, HolderTable, Tag};
 use std::{fmt, sync::Arc};
 
 /// A result whose error is this crate's.
@@ -183,24 +183,6 @@ impl fmt::Display for OutOfMemory {
             }
             Cause::Injected => "\n  this failure was injected with `fail_allocation`",
         })?;
-        write_holders(f, &self.holders)
+        HolderTable(&self.holders).fmt(f)
     }
-}
-
-fn write_holders(f: &mut fmt::Formatter<'_>, holders: &[Holder]) -> fmt::Result {
-    const SHOWN: usize = 8;
-    let (shown, rest) = holders.split_at(holders.len().min(SHOWN));
-    let widest = |cell: fn(&Holder) -> String| shown.iter().map(|h| cell(h).len()).max();
-    let purpose_width = widest(|holder| holder.purpose.to_string()).unwrap_or(0);
-    let count_width = widest(|holder| holder.blocks.to_string()).unwrap_or(0);
-    for Holder { purpose, site, bytes, blocks, .. } in shown {
-        let (bytes, noun) = (ByteSize(*bytes), if *blocks == 1 { "block" } else { "blocks" });
-        write!(f, "\n  {bytes:>10}  {purpose:purpose_width$}  {blocks:count_width$} {noun:6}")?;
-        write!(f, "  {}:{}", site.file(), site.line())?;
-    }
-    if !rest.is_empty() {
-        let bytes = ByteSize(rest.iter().map(|holder| holder.bytes).sum());
-        write!(f, "\n  {bytes:>10}  in {} more", rest.len())?;
-    }
-    Ok(())
 }

@@ -15,7 +15,7 @@ pub use arena::{Arena, Hold};
 pub use block::{Block, Pin};
 pub use builder::Builder;
 pub use error::{Cause, Error, OutOfMemory, Overrun, Result};
-pub use report::{Event, Holder, Stats};
+pub use report::{Event, Holder, HolderTable, Stats};
 pub use size::{ByteSize, ParseSizeError};
 pub use tag::{Purpose, Tag};
 

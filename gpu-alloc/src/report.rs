@@ -1,7 +1,7 @@
 //! What an arena tells about itself: totals, holders and events.
 
-use crate::{Purpose, Tag};
-use std::{collections::VecDeque, panic::Location};
+use crate::{ByteSize, Purpose, Tag};
+use std::{collections::VecDeque, fmt, panic::Location};
 
 /// An arena's totals. Sizes are in bytes, with each block rounded up to 256.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +52,30 @@ impl Holder {
     /// The tag that the blocks share.
     pub fn tag(&self) -> Tag {
         Tag { purpose: self.purpose, site: self.site, label: self.label }
+    }
+}
+
+/// Displays the first few holders as indented rows, each after a line break, and sums up the rest.
+#[derive(Clone, Copy, Debug)]
+pub struct HolderTable<'a>(pub &'a [Holder]);
+
+impl fmt::Display for HolderTable<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        let (shown, rest) = self.0.split_at(self.0.len().min(SHOWN));
+        let widest = |cell: fn(&Holder) -> String| shown.iter().map(|h| cell(h).len()).max();
+        let purpose_width = widest(|holder| holder.purpose.to_string()).unwrap_or(0);
+        let count_width = widest(|holder| holder.blocks.to_string()).unwrap_or(0);
+        for Holder { purpose, site, bytes, blocks, .. } in shown {
+            let (bytes, noun) = (ByteSize(*bytes), if *blocks == 1 { "block" } else { "blocks" });
+            write!(f, "\n  {bytes:>10}  {purpose:purpose_width$}  {blocks:count_width$} {noun:6}")?;
+            write!(f, "  {}:{}", site.file(), site.line())?;
+        }
+        if !rest.is_empty() {
+            let bytes = ByteSize(rest.iter().map(|holder| holder.bytes).sum());
+            write!(f, "\n  {bytes:>10}  in {} more", rest.len())?;
+        }
+        Ok(())
     }
 }
 

@@ -1,1 +1,26 @@
-//! The CUDA C++ sources of gpu-tensor.
+//! The CUDA C++ sources of `gpu-tensor`, one family a file, compiled at run time by NVRTC.
+//!
+//! They include no headers, so that NVRTC alone can build them. A program is [`PRELUDE`], then the
+//! types and constants that its family's comment lists, then the family. Every kernel takes one
+//! struct, named `Arguments`.
+
+/// Types, scalar functions, random numbers and fault reports.
+pub const PRELUDE: &str = include_str!("prelude.cuh");
+/// Turning an element's number into offsets in strided operands.
+pub const LOOPS: &str = include_str!("loops.cuh");
+/// Loading and storing four elements at a time, for generated code.
+pub const GROUP: &str = include_str!("group.cuh");
+/// The kernel around a generated pointwise function.
+pub const MAP: &str = include_str!("map.cu");
+/// The kernel that folds a generated pointwise function.
+pub const REDUCE: &str = include_str!("reduce.cu");
+/// Gathering and scattering.
+pub const INDEXED: &str = concat!(include_str!("loops.cuh"), include_str!("indexed.cu"));
+/// Softmax and cross-entropy.
+pub const SOFTMAX: &str = include_str!("softmax.cu");
+/// Sampling in proportion to weights.
+pub const SAMPLE: &str = include_str!("sample.cu");
+/// Running totals.
+pub const CUMSUM: &str = include_str!("cumsum.cu");
+/// Sorting.
+pub const SORT: &str = include_str!("sort.cu");

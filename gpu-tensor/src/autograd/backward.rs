@@ -1,0 +1,255 @@
+//! The backward pass.
+
+use std::sync::Arc;
+
+use gpu_alloc::{Purpose, Tag};
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+
+use super::Flow;
+use super::gradients::{Gradients, Variable};
+use super::node::{Key, Node, Source, State};
+use crate::error::{Error, Result, ensure};
+use crate::scope::{self, Scope};
+use crate::tensor::Tensor;
+
+/// A backward pass, in its general form.
+///
+/// ```
+/// # use gpu_tensor::{Backward, Device, Tensor};
+/// let x = Tensor::from_slice(&[3f32], &[], &Device::cpu().open()?)?.with_grad()?;
+/// let first = Backward::of(&x.pow(3)?).wanting([&x]).record(true).run()?;
+/// let second = first.get(&x).unwrap().backward()?;
+/// assert_eq!(second.get(&x).unwrap().item::<f32>()?, 18.0);
+/// # Ok::<(), gpu_tensor::Error>(())
+/// ```
+#[must_use = "a backward pass does nothing until it is run"]
+pub struct Backward {
+    outputs: Vec<(Tensor, Option<Tensor>)>,
+    /// `None` is every weight and marked input. A `None` inside is a tensor that has no gradient.
+    wanted: Option<Vec<Option<Source>>>,
+    keep_graph: Option<bool>,
+    record: bool,
+}
+
+impl Backward {
+    /// From a loss: a tensor with one element.
+    pub fn of(loss: &Tensor) -> Self {
+        Self { outputs: vec![(loss.clone(), None)], wanted: None, keep_graph: None, record: false }
+    }
+
+    /// From an output of any shape, whose own gradient is `seed`. The seed is not copied.
+    pub fn seeded(output: &Tensor, seed: Tensor) -> Self {
+        Self { outputs: vec![(output.clone(), Some(seed))], ..Self::of(output) }
+    }
+
+    /// From a further output too. Only a loss can do without a seed.
+    pub fn and(mut self, output: &Tensor, seed: Option<Tensor>) -> Self {
+        self.outputs.push((output.clone(), seed));
+        self
+    }
+
+    /// Computes only these gradients, and those of any other call of this. They can be of
+    /// parameters, of marked inputs, or of tensors on the way.
+    pub fn wanting<'a, V: Variable + 'a>(
+        mut self,
+        wanted: impl IntoIterator<Item = &'a V>,
+    ) -> Self {
+        let sources =
+            wanted.into_iter().filter(|wanted| !wanted.is_frozen()).map(|wanted| wanted.target().0);
+        self.wanted.get_or_insert_default().extend(sources);
+        self
+    }
+
+    /// Whether the graph stays, for another pass. By default it does only if this one is recorded.
+    pub fn keep_graph(self, keep_graph: bool) -> Self {
+        Self { keep_graph: Some(keep_graph), ..self }
+    }
+
+    /// Whether the pass is recorded, so that its gradients can be differentiated in turn.
+    pub fn record(self, record: bool) -> Self {
+        Self { record, ..self }
+    }
+
+    /// Runs the pass. What the outputs do not depend on is absent from the result.
+    #[track_caller]
+    pub fn run(self) -> Result<Gradients> {
+        let name = "backward";
+        let tag = scope::tag_for(Purpose::Gradients, name);
+        let scope = Scope { grad: self.record, tag: Some(tag), leasing: None, ..scope::current() };
+        let _scope = scope::enter(scope);
+        let wanted = self.wanted.map(|wanted| {
+            let error = || {
+                Error::invalid(
+                    name,
+                    "a wanted tensor needs no gradient: mark it with with_grad before using it",
+                )
+            };
+            wanted.into_iter().collect::<Option<Vec<_>>>().ok_or_else(error)
+        });
+
+        let (mut seeds, mut losses) = (Vec::new(), Vec::new());
+        for (output, seed) in self.outputs {
+            let shape = output.shape();
+            let Some(source) = output.source.clone() else {
+                return Err(Error::invalid(
+                    name,
+                    "the output depends on nothing that needs a gradient",
+                ));
+            };
+            let seed = match seed {
+                Some(seed) => seed,
+                None => {
+                    ensure!(
+                        output.len() == 1,
+                        name,
+                        "the output has the shape {shape:?}, so it needs a seed"
+                    );
+                    // A loss is usually read afterwards, when rebuilding it would take a whole pass.
+                    losses.push(output.detach()?);
+                    output.full_like(1.0)?
+                }
+            };
+            let alike = seed.shape() == shape
+                && seed.dtype() == output.dtype()
+                && seed.device() == output.device();
+            ensure!(
+                alike,
+                name,
+                "the seed is {seed:?}, which does not match the output, {output:?}"
+            );
+            seeds.push((source, seed));
+        }
+
+        let (mut nodes, mut totals) =
+            plan(seeds.iter().map(|(source, _)| source), wanted.transpose()?)?;
+        for (source, seed) in seeds {
+            if totals.is_needed(&source) {
+                totals.add(&source, if self.record { seed } else { seed.untracked() })?;
+            }
+        }
+        // Latest first: any other order can hold a whole sequence's gradients at once.
+        while let Some(node) = nodes.pop() {
+            step_back(&node, &mut totals, scope)?;
+            if !self.keep_graph.unwrap_or(self.record) {
+                node.release();
+            }
+        }
+        Ok(Gradients::from_sources(
+            totals.wanted.into_values().filter_map(|(source, total)| Some((source, total?))),
+        ))
+    }
+}
+
+fn step_back(node: &Arc<Node>, totals: &mut Totals, scope: Scope) -> Result<()> {
+    let address = Arc::as_ptr(node).addr();
+    let gradients: smallvec::SmallVec<_> =
+        (0..node.outputs).map(|output| totals.passing((address, output))).collect();
+    let state = node.state.read();
+    let State::Op(body) = &*state else { return Err(released(node)) };
+    if gradients.iter().all(Option::is_none) {
+        return Ok(());
+    }
+    let tag = Some(Tag { purpose: Purpose::Gradients, ..node.tag });
+    let _scope = scope::enter(Scope {
+        tag,
+        full_precision: scope.full_precision || body.full_precision,
+        ..scope
+    });
+    (body.rule)(&mut Flow { node, edges: &body.edges, gradients, totals })
+}
+
+fn released(node: &Node) -> Error {
+    Error::GraphReleased { op: node.tag.label, site: node.tag.site }
+}
+
+/// Finds the ops between the outputs and what is wanted, earliest first.
+fn plan<'a>(
+    outputs: impl Iterator<Item = &'a Source>,
+    wanted: Option<Vec<Source>>,
+) -> Result<(Vec<Arc<Node>>, Totals)> {
+    // Nothing made before a wanted tensor can lead to it.
+    let order = |source: &Source| if let Source::Node(node, _) = source { node.order } else { 0 };
+    let earliest =
+        wanted.as_ref().map_or(0, |wanted| wanted.iter().map(order).min().unwrap_or(u64::MAX));
+    let everything = wanted.is_none();
+    let wanted = wanted.into_iter().flatten().map(|source| (source.key(), (source, None)));
+    let mut totals = Totals {
+        wanted: wanted.collect(),
+        leading: FxHashSet::default(),
+        passing: FxHashMap::default(),
+    };
+
+    let mut stack: Vec<Source> = outputs.cloned().collect();
+    let (mut nodes, mut seen) = (Vec::new(), FxHashSet::default());
+    while let Some(source) = stack.pop() {
+        let is_leaf = match &source {
+            Source::Parameter(parameter, version) => {
+                if everything || totals.wanted.contains_key(&source.key()) {
+                    drop(parameter.state_at(*version)?);
+                }
+                true
+            }
+            Source::Node(node, _) if node.order <= earliest || !seen.insert(source.key().0) => {
+                false
+            }
+            Source::Node(node, _) => match &*node.state.read() {
+                State::Input => true,
+                State::Released => return Err(released(node)),
+                State::Op(body) => {
+                    stack.extend(body.sources().cloned());
+                    nodes.push(Arc::clone(node));
+                    false
+                }
+            },
+        };
+        if is_leaf && everything {
+            totals.wanted.entry(source.key()).or_insert((source, None));
+        }
+    }
+
+    nodes.sort_by_key(|node| node.order);
+    nodes.retain(|node| {
+        let leads = matches!(&*node.state.read(), State::Op(body) if body.sources().any(|source| totals.is_needed(source)));
+        leads && totals.leading.insert(Arc::as_ptr(node).addr())
+    });
+    Ok((nodes, totals))
+}
+
+/// The gradients summed so far.
+pub(super) struct Totals {
+    wanted: IndexMap<Key, (Source, Option<Tensor>), FxBuildHasher>,
+    /// The addresses of the nodes that lead to something wanted.
+    leading: FxHashSet<usize>,
+    /// For the outputs of those nodes that are not wanted themselves.
+    passing: FxHashMap<Key, Tensor>,
+}
+
+impl Totals {
+    pub fn is_needed(&self, source: &Source) -> bool {
+        let key = source.key();
+        self.leading.contains(&key.0) || self.wanted.contains_key(&key)
+    }
+
+    pub fn take(&mut self, source: &Source) -> Option<Tensor> {
+        let key = source.key();
+        self.passing.remove(&key).or_else(|| self.wanted.get_mut(&key)?.1.take())
+    }
+
+    pub fn add(&mut self, source: &Source, gradient: Tensor) -> Result<()> {
+        let total = match self.take(source) {
+            Some(total) => (total + gradient)?,
+            None => gradient,
+        };
+        match self.wanted.get_mut(&source.key()) {
+            Some((_, slot)) => *slot = Some(total),
+            None => _ = self.passing.insert(source.key(), total),
+        }
+        Ok(())
+    }
+
+    /// The finished gradient of a node's output, to be passed on.
+    fn passing(&mut self, key: Key) -> Option<Tensor> {
+        self.passing.remove(&key).or_else(|| self.wanted.get(&key)?.1.clone())
+    }
+}

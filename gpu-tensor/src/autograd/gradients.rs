@@ -1,0 +1,183 @@
+//! The result of a backward pass.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
+
+use super::node::{Key, Source};
+use crate::error::{Error, Result, ensure};
+use crate::ops::Operand;
+use crate::parameter::Parameter;
+use crate::scope;
+use crate::tensor::Tensor;
+
+/// Something that can have a gradient: a [`Parameter`] or a [`Tensor`].
+pub trait Variable: sealed::Sealed {}
+
+impl Variable for Parameter {}
+impl Variable for Tensor {}
+
+mod sealed {
+    use super::{Parameter, Source, Tensor};
+
+    /// Where a variable's gradient goes, if it has one.
+    pub struct Target(pub(crate) Option<Source>);
+
+    pub trait Sealed {
+        fn target(&self) -> Target;
+        fn value(&self) -> Tensor;
+        /// Asking for the gradient of such a one is no mistake: it has none.
+        fn is_frozen(&self) -> bool;
+    }
+
+    impl Sealed for Parameter {
+        fn target(&self) -> Target {
+            Target(Some(Source::Parameter(self.clone(), 0)))
+        }
+
+        fn value(&self) -> Tensor {
+            self.tensor()
+        }
+
+        fn is_frozen(&self) -> bool {
+            !self.requires_grad()
+        }
+    }
+
+    impl Sealed for Tensor {
+        fn target(&self) -> Target {
+            Target(self.source.clone())
+        }
+
+        fn value(&self) -> Tensor {
+            self.clone()
+        }
+
+        fn is_frozen(&self) -> bool {
+            false
+        }
+    }
+}
+
+/// Gradients by parameter or tensor. They are a value like any other: nothing is kept elsewhere,
+/// so there is nothing to zero.
+#[derive(Clone, Default)]
+pub struct Gradients {
+    /// The source keeps its key, which is an address, from being reused.
+    entries: IndexMap<Key, (Source, Tensor), FxBuildHasher>,
+}
+
+impl Gradients {
+    /// No gradients.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub(super) fn from_sources(entries: impl Iterator<Item = (Source, Tensor)>) -> Self {
+        Self { entries: entries.map(|entry| (entry.0.key(), entry)).collect() }
+    }
+
+    /// How many there are.
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// The gradient of a parameter or a tensor.
+    pub fn get(&self, of: &impl Variable) -> Option<&Tensor> {
+        self.entries.get(&of.target().0?.key()).map(|(_, gradient)| gradient)
+    }
+
+    /// Takes out the gradient of a parameter or a tensor.
+    pub fn remove(&mut self, of: &impl Variable) -> Option<Tensor> {
+        self.entries.swap_remove(&of.target().0?.key()).map(|(_, gradient)| gradient)
+    }
+
+    /// Sets a gradient, which must have the shape and type of what it is for.
+    #[track_caller]
+    pub fn insert(&mut self, of: &impl Variable, gradient: Tensor) -> Result<()> {
+        let (name, value) = ("Gradients::insert", of.value());
+        let alike = value.shape() == gradient.shape() && value.dtype() == gradient.dtype();
+        ensure!(alike, name, "{gradient:?} cannot be the gradient of {value:?}");
+        let Some(source) = of.target().0 else {
+            return Err(Error::invalid(name, format!("{value:?} needs no gradient")));
+        };
+        self.entries.insert(source.key(), (source, gradient));
+        Ok(())
+    }
+
+    /// The parameters that have a gradient, each with it.
+    pub fn iter(&self) -> impl Iterator<Item = (&Parameter, &Tensor)> {
+        self.entries.values().filter_map(|(source, gradient)| match source {
+            Source::Parameter(parameter, _) => Some((parameter, gradient)),
+            Source::Node(..) => None,
+        })
+    }
+
+    /// Takes out the gradients of `parameters`, such as one module's for its own optimizer.
+    pub fn split_off<'a>(&mut self, parameters: impl IntoIterator<Item = &'a Parameter>) -> Self {
+        let keys = parameters.into_iter().map(|parameter| (parameter.identity(), 0));
+        Self { entries: keys.filter_map(|key| self.entries.swap_remove_entry(&key)).collect() }
+    }
+
+    /// Adds `other` to these, to accumulate over batches. On an error they are as they were.
+    #[track_caller]
+    pub fn add(&mut self, other: Self) -> Result<()> {
+        let _scope = scope::composite("Gradients::add");
+        let sums = other.entries.into_iter().map(|(key, (source, gradient))| {
+            match self.entries.get(&key) {
+                Some((_, total)) => Ok((key, (source, (total + gradient)?))),
+                None => Ok((key, (source, gradient))),
+            }
+        });
+        let sums = sums.collect::<Result<Vec<_>>>()?;
+        self.entries.extend(sums);
+        Ok(())
+    }
+
+    /// Multiplies them all by a number, or by a tensor with no axes. On an error they are as they were.
+    #[track_caller]
+    pub fn scale(&mut self, factor: impl Operand) -> Result<()> {
+        let name = "Gradients::scale";
+        let _scope = scope::composite(name);
+        let factor = factor.resolve()?;
+        let rank = factor.tensor().map_or(0, Tensor::rank);
+        ensure!(rank == 0, name, "the factor must have no axes, but has {rank}");
+        let scaled = self
+            .entries
+            .values()
+            .map(|(_, gradient)| gradient * &factor)
+            .collect::<Result<Vec<_>>>()?;
+        self.entries
+            .values_mut()
+            .zip(scaled)
+            .for_each(|((_, gradient), scaled)| *gradient = scaled);
+        Ok(())
+    }
+
+    /// The Euclidean norm of all the parameters' gradients together, which stays on the device.
+    #[track_caller]
+    pub fn norm(&self) -> Result<Tensor> {
+        let name = "Gradients::norm";
+        let _scope = scope::composite(name);
+        let squares = self.iter().map(|(_, gradient)| gradient.square()?.sum(..));
+        let total = squares.reduce(|total, square| total? + square);
+        total.ok_or_else(|| Error::invalid(name, "no parameter has a gradient"))??.sqrt()
+    }
+
+    /// Computes them all now: see [`Tensor::realize`].
+    pub fn realize(&self) -> Result<()> {
+        self.entries.values().try_for_each(|(_, gradient)| gradient.realize())
+    }
+}
+
+impl fmt::Debug for Gradients {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list().entries(self.entries.values().map(|(_, gradient)| gradient)).finish()
+    }
+}

@@ -1,0 +1,48 @@
+//! Reverse-mode differentiation. Gradients are written with tensor ops, so they have gradients too.
+
+mod backward;
+mod flow;
+mod gradients;
+mod node;
+mod op;
+
+pub use backward::Backward;
+pub use flow::Flow;
+pub use gradients::{Gradients, Variable};
+pub(crate) use node::Source;
+pub use op::{Op, Saved};
+
+use crate::error::{Result, ensure};
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// Whether gradients can flow back from it.
+    pub fn requires_grad(&self) -> bool {
+        self.source.is_some()
+    }
+
+    /// The same values as a new input whose gradient a backward pass returns. It has no history.
+    #[track_caller]
+    pub fn with_grad(&self) -> Result<Self> {
+        ensure!(
+            self.dtype().is_float(),
+            "with_grad",
+            "only floats have gradients, not {}",
+            self.dtype()
+        );
+        let value = if self.requires_grad() { self.detach()? } else { self.clone() };
+        Ok(Self { source: Some(Source::input(crate::scope::tag("with_grad"))), ..value })
+    }
+
+    /// The same values, made real, with no history: gradients stop here.
+    pub fn detach(&self) -> Result<Self> {
+        Ok(Self::new(self.storage.detached()?, self.layout.clone()))
+    }
+
+    /// The gradients of this one number with respect to every weight and marked input that it
+    /// depends on. It releases the graph; [`Backward`] is the general form.
+    #[track_caller]
+    pub fn backward(&self) -> Result<Gradients> {
+        Backward::of(self).run()
+    }
+}

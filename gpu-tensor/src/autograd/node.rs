@@ -1,0 +1,167 @@
+//! The graph of ops that are waiting for a backward pass.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use gpu_alloc::Tag;
+use parking_lot::RwLock;
+use smallvec::SmallVec;
+
+use super::Flow;
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::engine::RecipeId;
+use crate::error::Result;
+use crate::layout::Dims;
+use crate::parameter::Parameter;
+
+/// Where a tensor's gradient goes.
+#[derive(Clone)]
+pub(crate) enum Source {
+    /// To one of a node's outputs.
+    Node(Arc<Node>, usize),
+    /// To a parameter, which had this version.
+    Parameter(Parameter, u64),
+}
+
+impl Source {
+    pub fn input(tag: Tag) -> Self {
+        Self::Node(Node::new(tag, 1, State::Input), 0)
+    }
+
+    /// Equal for two sources whose gradients are summed together.
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Node(node, output) => (Arc::as_ptr(node).addr(), *output),
+            Self::Parameter(parameter, _) => (parameter.identity(), 0),
+        }
+    }
+}
+
+pub(crate) type Key = (usize, usize);
+
+/// An op's input that needs a gradient.
+#[derive(Clone)]
+pub(super) struct Edge {
+    pub source: Source,
+    pub shape: Dims,
+    pub dtype: DType,
+}
+
+pub(super) type Edges = SmallVec<[Option<Edge>; 2]>;
+pub(super) type Rule = dyn Fn(&mut Flow<'_>) -> Result<()> + Send + Sync;
+
+pub(crate) struct Node {
+    /// Above that of every node that it reads, and of every earlier node of its thread.
+    pub(super) order: u64,
+    pub(super) tag: Tag,
+    pub(super) outputs: usize,
+    pub(super) state: RwLock<State>,
+}
+
+#[expect(
+    clippy::large_enum_variant,
+    reason = "nearly every node is an op, and a box is a cost for each"
+)]
+pub(super) enum State {
+    /// A tensor that was marked as needing a gradient.
+    Input,
+    Op(Body),
+    Released,
+}
+
+pub(super) struct Body {
+    pub edges: Edges,
+    /// Owns what was saved for it.
+    pub rule: Box<Rule>,
+    pub full_precision: bool,
+    pub _lease: Lease,
+}
+
+impl Body {
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.edges.iter().flatten().map(|edge| &edge.source)
+    }
+}
+
+thread_local! {
+    static CLOCK: Cell<u64> = const { Cell::new(0) };
+}
+
+impl Node {
+    pub(super) fn new(tag: Tag, outputs: usize, state: State) -> Arc<Self> {
+        let mut latest = CLOCK.get();
+        if let State::Op(body) = &state {
+            for source in body.sources() {
+                if let Source::Node(node, _) = source {
+                    latest = latest.max(node.order);
+                }
+            }
+        }
+        CLOCK.set(latest + 1);
+        Arc::new(Self { order: latest + 1, tag, outputs, state: RwLock::new(state) })
+    }
+
+    /// Gives up what the op has saved, and its hold on the ops before it.
+    pub(super) fn release(&self) {
+        let mut state = self.state.write();
+        if matches!(*state, State::Op(_)) {
+            let body = std::mem::replace(&mut *state, State::Released);
+            drop(state);
+            drop(body);
+        }
+    }
+
+    fn take_parents(&mut self, parents: &mut Vec<Arc<Node>>) {
+        if let State::Op(body) = self.state.get_mut() {
+            for edge in body.edges.drain(..).flatten() {
+                if let Source::Node(parent, _) = edge.source {
+                    parents.push(parent);
+                }
+            }
+        }
+    }
+}
+
+/// Unlinks the ancestors in a loop, since a chain can be far deeper than the stack.
+impl Drop for Node {
+    fn drop(&mut self) {
+        let mut parents = Vec::new();
+        self.take_parents(&mut parents);
+        while let Some(parent) = parents.pop() {
+            if let Some(mut parent) = Arc::into_inner(parent) {
+                parent.take_parents(&mut parents);
+            }
+        }
+    }
+}
+
+/// An op's place in its device's graph: it counts against the limit, and keeps the op's recipes
+/// after they have run, so that their results can be evicted and rebuilt.
+pub(super) struct Lease {
+    device: Device,
+    pub recipes: SmallVec<[RecipeId; 4]>,
+}
+
+impl Lease {
+    /// `None` if the graph is at its limit.
+    pub fn new(device: &Device) -> Option<Self> {
+        let before = device.0.graph_ops.fetch_add(1, Ordering::Relaxed);
+        let lease = Self { device: device.clone(), recipes: SmallVec::new() };
+        (before < device.0.max_graph_ops).then_some(lease)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let last = self.device.0.graph_ops.fetch_sub(1, Ordering::Relaxed) == 1;
+        if last || !self.recipes.is_empty() {
+            let mut engine = self.device.engine();
+            engine.end_lease(&self.recipes);
+            if last {
+                engine.begin_step();
+            }
+        }
+    }
+}

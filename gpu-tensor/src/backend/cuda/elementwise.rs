@@ -1,0 +1,205 @@
+//! Launching generated kernels: maps and reductions.
+
+use smallvec::SmallVec;
+
+use super::arguments::{Arguments, IndexType};
+use super::codegen::{Access, Skeleton, Variant};
+use super::queue::Grid;
+use super::{Cuda, WORKSPACE_BYTES};
+use crate::backend::axes::Axes;
+use crate::backend::program::{Operation, Program};
+use crate::backend::{Map, Operand, Reduce};
+use crate::error::Result;
+use crate::layout::Layout;
+
+const THREADS: usize = 256;
+/// The elements that a thread takes at a time.
+const GROUP: usize = 4;
+/// About as many blocks as keep a large card busy. It is not read from the card, so that sums come
+/// out the same on every one.
+const BUSY_BLOCKS: usize = 1024;
+
+/// How each operand lies for a thread that takes four neighbours of the innermost of `inner`.
+fn accesses<'a>(
+    operands: impl Iterator<Item = &'a Operand>,
+    inner: &Axes,
+    outer: Option<&Axes>,
+) -> SmallVec<[Access; 24]> {
+    let access = |(index, operand): (usize, &Operand)| {
+        let Some((&step, rest)) = inner.strides[index].split_last() else { return Access::Strided };
+        let mut others =
+            rest.iter().chain(outer.into_iter().flat_map(|outer| &outer.strides[index]));
+        match step {
+            0 => Access::Repeated,
+            1 if operand.layout.offset.is_multiple_of(GROUP)
+                && others.all(|stride| stride.is_multiple_of(GROUP)) =>
+            {
+                Access::Packed
+            }
+            _ => Access::Strided,
+        }
+    };
+    operands.enumerate().map(access).collect()
+}
+
+/// The same for a thread whose elements can be anywhere in `axes`.
+fn scattered_accesses(axes: &Axes) -> SmallVec<[Access; 24]> {
+    let access = |strides: &[usize]| {
+        if strides.iter().all(|&stride| stride == 0) { Access::Repeated } else { Access::Strided }
+    };
+    axes.strides.iter().map(|strides| access(strides)).collect()
+}
+
+fn comes_in_groups(axes: &Axes) -> bool {
+    axes.sizes[axes.rank() - 1].is_multiple_of(GROUP)
+}
+
+/// The `address` and `scalars` of a generated kernel. An array has at least one element.
+fn push_operands<'a>(
+    arguments: &mut Arguments,
+    program: &Program,
+    operands: impl Iterator<Item = &'a Operand>,
+) {
+    let is_position = |input: usize| {
+        program.code.instructions.iter().any(|at| at.operation == Operation::Position(input as u16))
+    };
+    let address = |(index, operand): (usize, &Operand)| {
+        if operand.base == 0 && is_position(index) {
+            operand.layout.offset as u64
+        } else {
+            operand.address()
+        }
+    };
+    arguments.words(operands.enumerate().map(address));
+    arguments.words(program.scalars.iter().copied().chain(program.scalars.is_empty().then_some(0)));
+}
+
+/// How a reduction's terms are dealt out. It follows from their numbers alone.
+#[derive(Clone, Copy)]
+struct Dealing {
+    /// Threads that share a result.
+    lanes: usize,
+    blocks: usize,
+    /// Blocks that share a result, whose partial results a second launch folds.
+    splits: usize,
+}
+
+impl Dealing {
+    fn new(results: usize, terms: usize, along_memory: bool) -> Self {
+        let (lanes, results_per_slot, terms_per_turn) = if along_memory {
+            let groups = terms.div_ceil(GROUP).next_power_of_two();
+            ((groups / 4).max(groups.min(8)).min(THREADS), 1, GROUP)
+        } else {
+            // Long runs of memory suit a large input, and many lanes a small one.
+            let widest = if results * terms >= 1 << 22 { 32 } else { 8 };
+            let slots = results.div_ceil(GROUP).next_power_of_two().min(widest);
+            ((THREADS / slots).min(terms.div_ceil(4).next_power_of_two()), GROUP, 1)
+        };
+        let blocks = results.div_ceil(THREADS / lanes * results_per_slot);
+        let turns = terms / (lanes * terms_per_turn);
+        Self { lanes, blocks, splits: (BUSY_BLOCKS / blocks).min(turns / 16).max(1) }
+    }
+}
+
+impl Cuda {
+    pub(super) fn launch_map(&mut self, map: &Map<'_>) -> Result<()> {
+        let (axes, operands) = (map.axes(), || map.inputs.iter().chain(map.outputs));
+        let index = IndexType::for_operands(axes.len(), operands());
+        let grouped = comes_in_groups(&axes).then(|| accesses(operands(), &axes, None));
+        let grouped = grouped
+            .filter(|all| all[map.inputs.len()..].iter().all(|&access| access == Access::Packed));
+        let neighbours = grouped.is_some();
+        let accesses = grouped.unwrap_or_else(|| scattered_accesses(&axes));
+        let variant =
+            Variant { skeleton: Skeleton::Map { rank: axes.rank() }, index, neighbours, accesses };
+
+        let mut arguments = Arguments::default();
+        arguments.words([if map.unless_faulted { self.fault.address() } else { 0 }]);
+        push_operands(&mut arguments, map.program, operands());
+        arguments.indices(index, [axes.len()]).loops(index, &axes);
+        let function = self.kernels.generated(&map.program.code, variant)?;
+        // SAFETY: these are the arguments of `map.cu`, whose loops visit the operands' elements.
+        unsafe {
+            self.queue.launch(
+                function,
+                Grid::new(axes.len().div_ceil(THREADS * GROUP), THREADS),
+                &mut arguments,
+            )
+        }
+    }
+
+    pub(super) fn launch_reduce(&mut self, reduce: &Reduce<'_>) -> Result<()> {
+        let (kept, folded) = reduce.shape.split_at(reduce.kept);
+        let (results, terms) = (kept.iter().product(), folded.iter().product());
+        let mut dealing = Dealing::new(results, terms, reduce.along_memory);
+        let dtype = reduce.outputs[0].dtype;
+        let room = (WORKSPACE_BYTES / reduce.outputs.len() / dtype.size()) / 64 * 64;
+        dealing.splits = dealing.splits.min(room / results).max(1);
+        if dealing.splits == 1 {
+            return self.fold(reduce, dealing);
+        }
+
+        let shape = [results, dealing.splits];
+        let partial = |output: usize| Operand {
+            base: self.workspace,
+            dtype,
+            layout: Layout { offset: output * room, ..Layout::dense(&shape, &[1, 0]) },
+        };
+        let partials: &SmallVec<[Operand; 2]> = &(0..reduce.outputs.len()).map(partial).collect();
+        self.fold(&Reduce { outputs: partials, ..*reduce }, dealing)?;
+        let (program, along_memory) =
+            (&Program::identity(partials.iter().map(|_| dtype)), results == 1);
+        let dealing = Dealing { splits: 1, ..Dealing::new(results, dealing.splits, along_memory) };
+        self.fold(
+            &Reduce { program, shape: &shape, kept: 1, along_memory, inputs: partials, ..*reduce },
+            dealing,
+        )
+    }
+
+    /// One launch, which writes `[splits, results]` to each output.
+    fn fold(&mut self, reduce: &Reduce<'_>, dealing: Dealing) -> Result<()> {
+        // A program can have no input once a constant is inlined, but an array needs an element.
+        let nothing = [Operand {
+            base: 0,
+            dtype: reduce.outputs[0].dtype,
+            layout: Layout::default().broadcast(reduce.shape),
+        }];
+        let reduce = &Reduce {
+            inputs: if reduce.inputs.is_empty() { &nothing } else { reduce.inputs },
+            ..*reduce
+        };
+        let Reduce { program, fold, along_memory, inputs, outputs, .. } = *reduce;
+        let (kept, folded) = reduce.axes();
+        let index = IndexType::for_operands(2 * kept.len().max(folded.len()), inputs.iter());
+        let (inner, outer) = if along_memory { (&folded, &kept) } else { (&kept, &folded) };
+        let neighbours = comes_in_groups(inner);
+        let accesses = if neighbours {
+            accesses(inputs.iter(), inner, Some(outer))
+        } else {
+            scattered_accesses(inner)
+        };
+        let skeleton = Skeleton::Reduce {
+            fold,
+            along_memory,
+            kept_rank: kept.rank(),
+            folded_rank: folded.rank(),
+        };
+
+        let mut arguments = Arguments::default();
+        push_operands(&mut arguments, program, inputs.iter());
+        let share = folded.len().div_ceil(dealing.splits).next_multiple_of(GROUP);
+        arguments.words(outputs.iter().map(Operand::address));
+        arguments
+            .indices(index, [kept.len(), folded.len(), share, dealing.lanes])
+            .loops(index, &kept)
+            .loops(index, &folded);
+        let function = self
+            .kernels
+            .generated(&program.code, Variant { skeleton, index, neighbours, accesses })?;
+        let grid =
+            Grid { blocks: [dealing.blocks, dealing.splits], threads: THREADS, shared_bytes: 0 };
+        // SAFETY: these are the arguments of `reduce.cu`, whose loops visit the inputs' elements,
+        // and each output has room for `splits` rows of results.
+        unsafe { self.queue.launch(function, grid, &mut arguments) }
+    }
+}

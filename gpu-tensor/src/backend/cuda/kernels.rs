@@ -1,0 +1,159 @@
+//! Compiling kernels on first use, and finding them quickly after that.
+
+use std::fmt::{self, Display, Formatter};
+use std::hash::{Hash, Hasher};
+
+use cuda_sys::nvrtc::Compiler;
+use cuda_sys::{Context, Function, Module};
+use indexmap::{Equivalent, IndexMap};
+use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
+
+use super::arguments::IndexType;
+use super::codegen::{Generated, Variant, c_type};
+use super::disk_cache::DiskCache;
+use crate::backend::program::Code;
+use crate::dtype::DType;
+use crate::error::Result;
+
+/// Generated code must round as the ops would one by one, so it never fuses a multiply and an add.
+pub(super) const GENERATED_OPTIONS: &[&str] = &["--std=c++17", "--fmad=false"];
+pub(super) const WRITTEN_OPTIONS: &[&str] = &["--std=c++17"];
+
+/// A kernel of `gpu-kernels`, with the types and constants that its family needs. It displays as
+/// its whole source.
+#[derive(Clone, Debug)]
+pub(super) struct Written {
+    family: &'static str,
+    /// No two families have an entry of the same name.
+    entry: &'static str,
+    dtype: DType,
+    index: IndexType,
+    constants: SmallVec<[(&'static str, usize); 4]>,
+}
+
+impl Written {
+    /// `dtype` is the family's `T`.
+    pub fn new(family: &'static str, entry: &'static str, dtype: DType) -> Self {
+        Self { family, entry, dtype, index: IndexType::U64, constants: SmallVec::new() }
+    }
+
+    pub fn index(self, index: IndexType) -> Self {
+        Self { index, ..self }
+    }
+
+    pub fn constant(mut self, name: &'static str, value: usize) -> Self {
+        self.constants.push((name, value));
+        self
+    }
+
+    fn key(&self) -> impl Hash + Eq {
+        (self.entry, self.dtype, self.index, &self.constants)
+    }
+}
+
+impl Display for Written {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "{}typedef {} T;\ntypedef {} Index;",
+            gpu_kernels::PRELUDE,
+            c_type(self.dtype),
+            self.index.name()
+        )?;
+        self.constants
+            .iter()
+            .try_for_each(|(name, value)| writeln!(f, "constexpr int {name} = {value};"))?;
+        f.write_str(self.family)
+    }
+}
+
+impl PartialEq for Written {
+    fn eq(&self, other: &Self) -> bool {
+        self.key() == other.key()
+    }
+}
+
+impl Eq for Written {}
+
+impl Hash for Written {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        self.key().hash(hasher);
+    }
+}
+
+/// Looks up a generated kernel without copying its code.
+#[derive(Hash)]
+struct Borrowed<'a>(&'a Code, &'a Variant);
+
+impl Equivalent<(Code, Variant)> for Borrowed<'_> {
+    fn equivalent(&self, (code, variant): &(Code, Variant)) -> bool {
+        self.0 == code && self.1 == variant
+    }
+}
+
+pub(super) struct Kernels {
+    loader: Loader,
+    generated: IndexMap<(Code, Variant), Function, FxBuildHasher>,
+    written: IndexMap<Written, Function, FxBuildHasher>,
+}
+
+impl Kernels {
+    pub fn new(context: &Context) -> Result<Self> {
+        let (major, minor) = context.compute_capability();
+        let arch = 10 * major + minor;
+        let loader = Loader {
+            context: context.clone(),
+            arch,
+            compiler: Compiler::load_for(arch)?,
+            disk: DiskCache::locate(),
+        };
+        Ok(Self { loader, generated: IndexMap::default(), written: IndexMap::default() })
+    }
+
+    pub fn loaded(&self) -> u64 {
+        (self.generated.len() + self.written.len()) as u64
+    }
+
+    pub fn generated(&mut self, code: &Code, variant: Variant) -> Result<&Function> {
+        let index = match self.generated.get_index_of(&Borrowed(code, &variant)) {
+            Some(index) => index,
+            None => {
+                let kernel = Generated { code, variant: &variant };
+                let function =
+                    self.loader.load(&kernel.to_string(), kernel.entry(), GENERATED_OPTIONS)?;
+                self.generated.insert_full((code.clone(), variant), function).0
+            }
+        };
+        Ok(&self.generated[index])
+    }
+
+    pub fn written(&mut self, kernel: Written) -> Result<&Function> {
+        let index = match self.written.get_index_of(&kernel) {
+            Some(index) => index,
+            None => {
+                let function =
+                    self.loader.load(&kernel.to_string(), kernel.entry, WRITTEN_OPTIONS)?;
+                self.written.insert_full(kernel, function).0
+            }
+        };
+        Ok(&self.written[index])
+    }
+}
+
+struct Loader {
+    context: Context,
+    arch: u32,
+    compiler: Compiler,
+    disk: DiskCache,
+}
+
+impl Loader {
+    fn load(&self, source: &str, entry: &str, options: &[&str]) -> Result<Function> {
+        let (arch, version) = (self.arch, self.compiler.version());
+        let key = format!("// sm_{arch}, NVRTC {version:?}, {options:?}\n{source}");
+        let cubin =
+            self.disk.get_or_insert(&key, || self.compiler.compile(source, arch, options))?;
+        Ok(Module::load(&self.context, &cubin)?.function(entry)?)
+    }
+}

@@ -1,0 +1,119 @@
+//! Matrix products, by cuBLASLt.
+
+use std::collections::hash_map::Entry;
+
+use cuda_sys::cublaslt::{self, Handle, Matrix, Operands, Plan};
+use cuda_sys::{Context, Element};
+use rustc_hash::FxHashMap;
+
+use super::{Cuda, WORKSPACE_BYTES};
+use crate::backend::{Backend, Matmul, Operand};
+use crate::dtype::DType;
+use crate::error::Result;
+
+/// Past this many plans, they are all forgotten, so that ever new shapes cannot fill the host.
+const MAX_PLANS: usize = 4096;
+/// Some of the library's kernels put the batch on an axis of the grid that has this limit.
+const MAX_BATCH: usize = 65_535;
+
+pub(super) struct Blas {
+    plans: FxHashMap<cublaslt::Matmul, Result<Plan, cuda_sys::Error>>,
+    handle: Handle,
+}
+
+impl Blas {
+    pub fn new(context: &Context) -> Result<Self> {
+        Ok(Self { plans: FxHashMap::default(), handle: Handle::new(context)? })
+    }
+}
+
+/// The transpose of each row-major matrix of `operand`, which is what a column-major library sees.
+fn describe(operand: &Operand) -> Matrix {
+    let (shape, strides) = (operand.shape(), &operand.layout.strides);
+    let (rows, columns) = (shape[1], shape[2]);
+    let by_rows = (columns == 1 || strides[2] == 1) && (rows == 1 || strides[1] >= columns);
+    let leading = match by_rows {
+        true if rows == 1 => columns,
+        true => strides[1],
+        false if columns == 1 => rows,
+        false => strides[2],
+    };
+    let batch_stride = if shape[0] > 1 { strides[0] } else { 0 };
+    // Blocks start at multiples of 256, so alignment follows from the layout and not the address.
+    let bytes = (operand.layout.offset | batch_stride) * operand.dtype.size();
+    let alignment =
+        if bytes.is_multiple_of(256) { 256 } else { 1 << (bytes | 16).trailing_zeros() };
+    Matrix { transposed: !by_rows, leading, batch_stride, alignment }
+}
+
+impl Cuda {
+    pub(super) fn launch_matmul(&mut self, matmul: &Matmul<'_>) -> Result<()> {
+        let Matmul { a, b, bias, output, accumulate, tf32 } = *matmul;
+        let batch = output.shape()[0];
+        if batch > MAX_BATCH {
+            return (0..batch).step_by(MAX_BATCH).try_for_each(|start| {
+                let part = |whole: &Operand| {
+                    whole.view(|layout| layout.narrow(0, start, MAX_BATCH.min(batch - start)))
+                };
+                self.launch_matmul(&Matmul {
+                    a: &part(a),
+                    b: &part(b),
+                    output: &part(output),
+                    ..*matmul
+                })
+            });
+        }
+
+        // In column-major terms, the output's transpose is that of `b` times that of `a`.
+        let (element, result) = (
+            if output.dtype == DType::F64 { Element::F64 } else { Element::F32 },
+            describe(output),
+        );
+        let key = cublaslt::Matmul {
+            m: output.shape()[2],
+            n: output.shape()[1],
+            k: a.shape()[2],
+            batch,
+            a: describe(b),
+            b: describe(a),
+            c: result,
+            d: result,
+            element,
+            tf32: tf32 && element == Element::F32,
+            bias: bias.is_some(),
+            workspace_bytes: WORKSPACE_BYTES,
+        };
+        let Blas { plans, handle } = &mut self.blas;
+        if plans.len() >= MAX_PLANS {
+            plans.clear();
+        }
+        let plan = match plans.entry(key) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let plan = handle.plan(new.key());
+                new.insert(plan)
+            }
+        };
+        let plan = match (plan, bias) {
+            (Ok(plan), _) => plan,
+            // The library has no epilogue for some types and layouts.
+            (Err(_), Some(bias)) if !accumulate => {
+                <dyn Backend>::copy(self, &bias.view(|row| row.broadcast(output.shape())), output)?;
+                return self.launch_matmul(&Matmul { bias: None, accumulate: true, ..*matmul });
+            }
+            (Err(error), _) => return Err(error.clone().into()),
+        };
+        let operands = Operands {
+            a: b.address(),
+            b: a.address(),
+            c: output.address(),
+            d: output.address(),
+            bias: bias.map_or(0, Operand::address),
+            workspace: self.workspace,
+            alpha: 1.0,
+            beta: f64::from(u8::from(accumulate)),
+        };
+        // SAFETY: the plan describes these operands, which the engine vouches for.
+        self.queue.call(|stream| unsafe { handle.run(plan, stream, operands) })
+    }
+}

@@ -1,0 +1,141 @@
+//! The CUDA back end: kernels generated or written by hand, compiled by NVRTC, and cuBLASLt.
+
+mod arguments;
+mod codegen;
+mod disk_cache;
+mod elementwise;
+mod indexed;
+mod kernels;
+mod matmul;
+mod queue;
+mod rows;
+#[cfg(test)]
+mod tests;
+
+use cuda_sys::{Context, DeviceBuffer, Stream};
+
+use super::{
+    Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
+};
+use crate::error::Result;
+use arguments::Arguments;
+use kernels::Kernels;
+use matmul::Blas;
+use queue::Queue;
+
+/// What cuBLASLt and two-stage reductions work in. It is fixed, since their choices depend on it.
+pub(crate) const WORKSPACE_BYTES: usize = 16 << 20;
+
+pub(crate) struct Cuda {
+    queue: Queue,
+    kernels: Kernels,
+    blas: Blas,
+    /// A `Fault`, as the kernels' prelude has it: three words.
+    fault: DeviceBuffer,
+    workspace: u64,
+}
+
+impl Cuda {
+    /// Loads the libraries too, so that a device that opens can be used.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let context = Context::new(ordinal)?;
+        let cuda = Self {
+            queue: Queue::new(Stream::new(&context)?),
+            kernels: Kernels::new(&context)?,
+            blas: Blas::new(&context)?,
+            fault: DeviceBuffer::new(&context, size_of::<[i64; 3]>())?,
+            workspace: 0,
+        };
+        cuda.clear_fault()?;
+        Ok(cuda)
+    }
+
+    pub fn stream(&self) -> &Stream {
+        self.queue.stream()
+    }
+
+    pub fn card(&self) -> &str {
+        self.stream().context().name()
+    }
+
+    fn clear_fault(&self) -> Result<()> {
+        // SAFETY: the buffer is this long.
+        Ok(unsafe { self.stream().fill(self.fault.address(), 0, size_of::<[i64; 3]>()) }?)
+    }
+
+    /// The prelude's `Check`.
+    fn check(&self, check: Check) -> [u64; 2] {
+        [self.fault.address(), check.0.into()]
+    }
+}
+
+impl Backend for Cuda {
+    fn map(&mut self, map: &Map<'_>) -> Result<()> {
+        self.launch_map(map)
+    }
+
+    fn reduce(&mut self, reduce: &Reduce<'_>) -> Result<()> {
+        self.launch_reduce(reduce)
+    }
+
+    fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()> {
+        self.launch_matmul(matmul)
+    }
+
+    fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {
+        self.launch_gather(indexed)
+    }
+
+    fn scatter_add(&mut self, indexed: &Indexed<'_>) -> Result<()> {
+        self.launch_scatter_add(indexed)
+    }
+
+    fn softmax(&mut self, rows: &Rows<'_>, log: bool) -> Result<()> {
+        self.launch_softmax(if log { "log_softmax" } else { "softmax" }, rows, [0; 7])
+    }
+
+    fn cross_entropy(&mut self, cross_entropy: &CrossEntropy<'_>) -> Result<()> {
+        self.launch_cross_entropy(cross_entropy)
+    }
+
+    fn sample(&mut self, sample: &Sample<'_>) -> Result<()> {
+        self.launch_sample(sample)
+    }
+
+    fn cumsum(&mut self, rows: &Rows<'_>) -> Result<()> {
+        self.launch_cumsum(rows)
+    }
+
+    fn argsort(&mut self, rows: &Rows<'_>, descending: bool) -> Result<()> {
+        self.launch_argsort(rows, descending)
+    }
+
+    fn upload(&mut self, address: u64, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the engine vouches for the range.
+        Ok(unsafe { self.stream().upload(address, bytes) }?)
+    }
+
+    fn download(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the engine vouches for the range.
+        Ok(unsafe { self.stream().download(bytes, address) }?)
+    }
+
+    fn wait(&mut self) -> Result<Option<Fault>> {
+        let mut words = [0i64; 3];
+        self.download(self.fault.address(), bytemuck::bytes_of_mut(&mut words))?;
+        let [check, value, bound] = words;
+        if check == 0 {
+            return Ok(None);
+        }
+        self.clear_fault()?;
+        Ok(Some(Fault { check: Check(check as u32), value, bound }))
+    }
+
+    fn bind_workspace(&mut self, address: u64) {
+        self.workspace = address;
+    }
+
+    fn counters(&self) -> Counters {
+        Counters { launches: self.queue.launches(), kernels_loaded: self.kernels.loaded() }
+    }
+}

@@ -1,0 +1,164 @@
+//! Choosing and opening a device.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use gpu_alloc::{Arena, ByteSize, Purpose, Tag};
+use parking_lot::Mutex;
+
+use super::{Device, DeviceKind, Precision, Shared};
+use crate::backend::Backend;
+use crate::backend::cpu::Cpu;
+use crate::backend::cuda::{Cuda, WORKSPACE_BYTES};
+use crate::backend::dry_run::DryRun;
+use crate::engine::{Engine, Settings};
+use crate::error::{Result, ensure};
+use crate::generator::Generator;
+
+/// A device that is yet to be opened. It parses from `auto`, `cuda`, `cuda:N`, `cpu` or `dry-run`.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct DeviceBuilder {
+    /// `None` is the first GPU if there is one, else the CPU.
+    kind: Option<DeviceKind>,
+    budget: Option<ByteSize>,
+    seed: u64,
+    precision: Precision,
+    settings: Settings,
+    max_graph_ops: usize,
+    threads: Option<usize>,
+    guard_bytes: bool,
+}
+
+impl DeviceBuilder {
+    pub(super) fn new(kind: Option<DeviceKind>) -> Self {
+        Self {
+            kind,
+            budget: None,
+            seed: 0,
+            precision: Precision::F32,
+            settings: Settings { fusion: true, recompute: true, max_recompute: 20.0 },
+            max_graph_ops: 8_000_000,
+            threads: None,
+            guard_bytes: false,
+        }
+    }
+
+    /// The most memory that the device may hold. The default is what the hardware can give.
+    pub fn budget(self, budget: ByteSize) -> Self {
+        Self { budget: Some(budget), ..self }
+    }
+
+    /// Seeds the device's generator. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The arithmetic of matrix products and convolutions. The default is true `f32`.
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// Whether activations are dropped and recomputed to stay in the budget. On by default.
+    pub fn recompute(self, recompute: bool) -> Self {
+        Self { settings: Settings { recompute, ..self.settings }, ..self }
+    }
+
+    /// A step runs out of memory once recomputing has cost `factor` times its own work. The
+    /// default is 20.
+    pub fn max_recompute(self, factor: f64) -> Self {
+        Self { settings: Settings { max_recompute: factor, ..self.settings }, ..self }
+    }
+
+    /// Whether pointwise ops are inlined into what reads them. On by default; results are the same.
+    pub fn fusion(self, fusion: bool) -> Self {
+        Self { settings: Settings { fusion, ..self.settings }, ..self }
+    }
+
+    /// How many ops may wait for a backward pass, each taking about 1 KiB of host memory. The
+    /// default is 8 million.
+    pub fn max_graph_ops(self, max_graph_ops: usize) -> Self {
+        Self { max_graph_ops, ..self }
+    }
+
+    /// How many threads the CPU device uses; results are the same. The default is one a core.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Poisons fresh memory and surrounds each block with bytes that [`Device::check_guards`]
+    /// verifies. It is slow, and meant for testing kernels.
+    pub fn guard_bytes(self, guard_bytes: bool) -> Self {
+        Self { guard_bytes, ..self }
+    }
+
+    /// Opens the device, with an arena, a stream and a generator of its own.
+    #[track_caller]
+    pub fn open(self) -> Result<Device> {
+        let factor = self.settings.max_recompute;
+        ensure!(factor >= 0.0, "Device::open", "max_recompute is {factor}, and must be 0 or more");
+        ensure!(self.threads != Some(0), "Device::open", "threads must be 1 or more");
+        let mut no_gpu = None;
+        let cuda = match self.kind {
+            Some(DeviceKind::Cuda(ordinal)) => Some(Cuda::new(ordinal)?),
+            Some(_) => None,
+            None => Cuda::new(0).map_err(|error| no_gpu = Some(error)).ok(),
+        };
+        let found = if cuda.is_some() { DeviceKind::Cuda(0) } else { DeviceKind::Cpu };
+        let kind = self.kind.unwrap_or(found);
+
+        let mut arena = Arena::builder().name(kind.to_string()).guard_bytes(self.guard_bytes);
+        if let Some(budget) = self.budget {
+            arena = arena.budget(budget);
+        }
+        let (arena, description, backend): (_, _, Box<dyn Backend>) = match (cuda, kind) {
+            (Some(cuda), _) => (arena.cuda(cuda.stream())?, cuda.card().to_owned(), Box::new(cuda)),
+            (None, DeviceKind::DryRun) => {
+                (arena.dry_run()?, "no hardware".into(), Box::<DryRun>::default())
+            }
+            (None, _) => {
+                let cpu = Cpu::new(self.threads)?;
+                let plural = if cpu.threads() == 1 { "" } else { "s" };
+                (arena.host()?, format!("{} thread{plural}", cpu.threads()), Box::new(cpu))
+            }
+        };
+        let workspace_bytes = if kind == DeviceKind::Cpu { 0 } else { WORKSPACE_BYTES };
+        let tag = Tag { label: "Device::open", ..Tag::here(Purpose::Workspace) };
+        let workspace = arena.allocate(workspace_bytes, tag)?;
+        Ok(Device(Arc::new(Shared {
+            kind,
+            description,
+            no_gpu,
+            precision: self.precision,
+            workspace_bytes,
+            max_graph_ops: self.max_graph_ops,
+            graph_ops: AtomicUsize::new(0),
+            generator: Generator::new(self.seed),
+            engine: Mutex::new(Engine::new(backend, arena.clone(), workspace, self.settings)),
+            arena,
+        })))
+    }
+}
+
+impl FromStr for DeviceBuilder {
+    type Err = ParseDeviceError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let name = text.trim().to_ascii_lowercase();
+        let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+        match (name.as_str(), ordinal) {
+            ("auto", _) => Ok(Device::auto()),
+            ("cpu", _) => Ok(Device::cpu()),
+            ("dry-run", _) => Ok(Device::dry_run()),
+            ("cuda", _) => Ok(Device::cuda(0)),
+            (_, Some(ordinal)) => Ok(Device::cuda(ordinal)),
+            _ => Err(ParseDeviceError(text.to_owned())),
+        }
+    }
+}
+
+/// Text that names no device.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0:?} is not a device: expected auto, cuda, cuda:N, cpu or dry-run")]
+pub struct ParseDeviceError(String);

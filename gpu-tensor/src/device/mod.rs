@@ -1,0 +1,230 @@
+//! Devices: each owns an arena, a stream of work and a random generator.
+
+mod builder;
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use gpu_alloc::{Arena, ByteSize};
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::engine::Engine;
+use crate::error::{Error, Result};
+use crate::generator::Generator;
+use crate::memory::{Activity, Memory};
+pub use builder::{DeviceBuilder, ParseDeviceError};
+
+/// Where tensors live and ops run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// The NVIDIA GPU with this ordinal.
+    Cuda(usize),
+    /// The host's processors and memory.
+    Cpu,
+    /// Nowhere: it allocates as a GPU would, computes nothing, and reads as zeros.
+    DryRun,
+}
+
+impl fmt::Display for DeviceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::DryRun => f.write_str("dry-run"),
+        }
+    }
+}
+
+/// The arithmetic of `f32` matrix products and convolutions on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// True single precision.
+    F32,
+    /// Inputs may be rounded to 10 bits of mantissa, for tensor cores. Sums stay in `f32`.
+    Tf32,
+}
+
+/// An open device. Clones share it, and it closes when they and its tensors are all gone.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    kind: DeviceKind,
+    description: String,
+    no_gpu: Option<Error>,
+    precision: Precision,
+    workspace_bytes: usize,
+    pub max_graph_ops: usize,
+    /// Ops that are waiting for a backward pass.
+    pub graph_ops: AtomicUsize,
+    generator: Generator,
+    engine: Mutex<Engine>,
+    arena: Arena,
+}
+
+impl Device {
+    /// The NVIDIA GPU with this ordinal. No other card is touched.
+    pub fn cuda(ordinal: usize) -> DeviceBuilder {
+        DeviceBuilder::new(Some(DeviceKind::Cuda(ordinal)))
+    }
+
+    /// The host's processors.
+    pub fn cpu() -> DeviceBuilder {
+        DeviceBuilder::new(Some(DeviceKind::Cpu))
+    }
+
+    /// A device that gives a GPU's peak memory without one.
+    ///
+    /// The peak is exact for one thread and a given budget, provided that shapes and control flow
+    /// ignore the values that were read back: see [`Device::reads`].
+    pub fn dry_run() -> DeviceBuilder {
+        DeviceBuilder::new(Some(DeviceKind::DryRun))
+    }
+
+    /// The first GPU if it can be used, else the CPU: see [`Device::why_no_gpu`].
+    pub fn auto() -> DeviceBuilder {
+        DeviceBuilder::new(None)
+    }
+
+    /// Which device this is.
+    pub fn kind(&self) -> DeviceKind {
+        self.0.kind
+    }
+
+    /// The name of the card, or the number of threads.
+    pub fn description(&self) -> &str {
+        &self.0.description
+    }
+
+    /// Why [`Device::auto`] chose the CPU.
+    pub fn why_no_gpu(&self) -> Option<&Error> {
+        self.0.no_gpu.as_ref()
+    }
+
+    /// The precision that it was opened with.
+    pub fn precision(&self) -> Precision {
+        self.0.precision
+    }
+
+    /// The generator behind random ops that are given no other.
+    pub fn generator(&self) -> &Generator {
+        &self.0.generator
+    }
+
+    /// Waits for all work so far, and reports any bad data that it met.
+    pub fn synchronize(&self) -> Result<()> {
+        self.engine().wait()
+    }
+
+    /// How much memory it holds, and who holds it.
+    pub fn memory(&self) -> Memory {
+        let _engine = self.engine();
+        Memory::new(self.kind(), &self.0.arena, self.0.workspace_bytes)
+    }
+
+    /// Starts the peaks of [`Device::memory`] again from the present.
+    pub fn reset_peak(&self) {
+        self.0.arena.reset_peak();
+    }
+
+    /// Changes the budget, and drops activations if that is what it takes. If the rest do not fit,
+    /// the budget stays as it was.
+    pub fn set_budget(&self, budget: Option<ByteSize>) -> Result<()> {
+        let mut engine = self.engine();
+        if let Some(ByteSize(bytes)) = budget {
+            engine.evict_down_to(bytes);
+        }
+        Ok(self.0.arena.set_budget(budget)?)
+    }
+
+    /// Gives the memory that no tensor is using back to the driver or the system.
+    pub fn trim(&self) -> Result<()> {
+        let _engine = self.engine();
+        Ok(self.0.arena.trim()?)
+    }
+
+    /// What it has done since it was opened.
+    pub fn activity(&self) -> Activity {
+        Activity::new(&self.engine(), &self.0.arena)
+    }
+
+    /// The lines that have read values back to the host, and how often each has.
+    pub fn reads(&self) -> Vec<(&'static Location<'static>, u64)> {
+        self.engine().reads()
+    }
+
+    /// With [`DeviceBuilder::guard_bytes`], names any block that a kernel has written outside of.
+    pub fn check_guards(&self) -> Result<()> {
+        let _engine = self.engine();
+        Ok(self.0.arena.check_guards()?)
+    }
+
+    /// For tests of recovery: lets `after` more allocations succeed, then fails one.
+    pub fn fail_allocation(&self, after: Option<u64>) {
+        self.0.arena.fail_allocation(after);
+    }
+
+    /// Whether `f32` products made now may use TF32.
+    pub(crate) fn tf32(&self) -> bool {
+        self.0.precision == Precision::Tf32 && !crate::scope::current().full_precision
+    }
+
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// No tensor of this device may be dropped on this thread while the guard lives.
+    pub(crate) fn engine(&self) -> EngineGuard<'_> {
+        EngineGuard(self.0.engine.lock())
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.kind().fmt(f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}
+
+pub(crate) struct EngineGuard<'a>(MutexGuard<'a, Engine>);
+
+impl Deref for EngineGuard<'_> {
+    type Target = Engine;
+
+    fn deref(&self) -> &Engine {
+        &self.0
+    }
+}
+
+impl DerefMut for EngineGuard<'_> {
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.0
+    }
+}
+
+impl Drop for EngineGuard<'_> {
+    fn drop(&mut self) {
+        if !self.0.discarded.is_empty() {
+            let discarded = std::mem::take(&mut self.0.discarded);
+            MutexGuard::unlocked(&mut self.0, || drop(discarded));
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! Which recipes are inlined into the kernel that reads them.
+//!
+//! Inlining never changes a result, so these rules are only about time and memory.
+
+use gpu_alloc::Tag;
+use smallvec::SmallVec;
+
+use super::graph::{Recipe, ValueIds};
+use super::{Engine, Output, Pointwise, Read, Reads, RecipeId, ValueId, Work};
+use crate::backend::program::{Operation, Program, Register};
+use crate::dtype::DType;
+use crate::error::Result;
+
+/// A pointwise result stays a recipe while, with all that it inlines, it is within these.
+const LAZY_TERMS: usize = 64;
+const LAZY_OPERANDS: usize = 8;
+/// A kernel inlines until it has these many. The bounds also limit the planner's recursion.
+const KERNEL_TERMS: usize = 160;
+const KERNEL_OPERANDS: usize = 16;
+/// A recipe is computed more than once only if it is within this cost, and reads no more than
+/// this many times its own bytes.
+const REPEATABLE_COST: u32 = 24;
+const REPEATABLE_READS: usize = 3;
+
+/// The size of a pointwise recipe with its pending inputs inlined.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Weight {
+    terms: usize,
+    /// Reads of memory.
+    operands: usize,
+    bytes_read: usize,
+    cost: u32,
+}
+
+/// One kernel's worth of recipes.
+pub(super) struct Plan {
+    pub program: Program,
+    pub leaves: SmallVec<[Leaf; 8]>,
+    pub inlined: SmallVec<[RecipeId; 8]>,
+}
+
+/// An input of a [`Plan`].
+pub(super) struct Leaf {
+    pub read: Read,
+    /// Whether the planned recipe is the only way to reach it, so that its block can be reused.
+    pub sole: bool,
+}
+
+impl Engine {
+    /// Records a pointwise op. It runs now only if it cannot stay lazy.
+    pub fn record_map(
+        &mut self,
+        pointwise: Pointwise,
+        reads: Reads,
+        outputs: impl IntoIterator<Item = Output>,
+        tag: Tag,
+        lease: Option<&mut Vec<RecipeId>>,
+    ) -> Result<ValueIds> {
+        for read in &reads {
+            if let Some(id) =
+                read.value.filter(|&id| self.is_pending(id) && self.inlinable(read).is_none())
+            {
+                self.realize(id)?;
+            }
+        }
+        let values = self.record(Work::Map(pointwise), reads, outputs, tag, lease);
+        let lazy = |recipe: &Recipe| {
+            recipe.weight.terms <= LAZY_TERMS && recipe.weight.operands <= LAZY_OPERANDS
+        };
+        let stays_lazy = self.settings.fusion
+            && values.len() == 1
+            && self.values[values[0]].recipe.is_some_and(|id| lazy(&self.recipes[id]));
+        if !stays_lazy && let Err(error) = self.realize(values[0]) {
+            values.into_iter().for_each(|id| self.release_handle(id));
+            return Err(error);
+        }
+        Ok(values)
+    }
+
+    pub(super) fn is_pending(&self, id: ValueId) -> bool {
+        self.values[id].recipe.is_some_and(|recipe| self.recipes[recipe].pending)
+    }
+
+    pub(super) fn weigh(&self, work: &Work, reads: &[Read]) -> Weight {
+        let Work::Map(Pointwise { formula, .. }) = work else { return Weight::default() };
+        let mut weight =
+            Weight { terms: formula.terms(), cost: formula.cost(), ..Weight::default() };
+        for read in reads {
+            let Some(value) = read.value.map(|id| &self.values[id]) else { continue };
+            let part = match value.recipe.map(|id| &self.recipes[id]) {
+                Some(recipe) if recipe.pending => recipe.weight,
+                _ => {
+                    let bytes_read = read.layout.distinct_len() * value.dtype.size();
+                    Weight { operands: 1, bytes_read, ..Weight::default() }
+                }
+            };
+            weight.terms += part.terms;
+            weight.operands += part.operands;
+            weight.bytes_read = weight.bytes_read.saturating_add(part.bytes_read);
+            weight.cost += part.cost;
+        }
+        weight
+    }
+
+    /// The recipe behind `read`, if computing it in passing beats storing it.
+    fn inlinable(&self, read: &Read) -> Option<(RecipeId, &Recipe, &Pointwise)> {
+        let value = &self.values[read.value?];
+        let id = value.recipe.filter(|_| self.settings.fusion && !value.is_real())?;
+        let recipe = &self.recipes[id];
+        let (Work::Map(pointwise), 1) = (&recipe.work, recipe.results.len()) else { return None };
+
+        let weight = recipe.weight;
+        let cheap = weight.cost <= REPEATABLE_COST;
+        let worthwhile = if read.layout.distinct_len() < read.layout.len() {
+            // Broadcasting would repeat it at every element.
+            cheap && weight.operands == 0
+        } else if recipe.pending {
+            let light = weight.bytes_read <= value.bytes.saturating_mul(REPEATABLE_READS);
+            !recipe.was_inlined || (cheap && light)
+        } else {
+            // If it was evicted and something holds it, it will be needed again soon.
+            value.handles == 0
+        };
+        worthwhile.then_some((id, recipe, pointwise))
+    }
+
+    /// Whether `reader` is all that refers to the value, locks apart.
+    pub(super) fn is_sole_reader(&self, reader: Option<RecipeId>, id: ValueId) -> bool {
+        let value = &self.values[id];
+        value.handles == 0 && value.readers.iter().all(|&(recipe, _)| Some(recipe) == reader)
+    }
+
+    /// Plans `pointwise`, the work of `recipe` if it has one, with results of the types `outputs`.
+    pub(super) fn plan(
+        &self,
+        recipe: Option<RecipeId>,
+        pointwise: &Pointwise,
+        reads: &[Read],
+        outputs: impl Iterator<Item = DType>,
+    ) -> Plan {
+        let mut program = Program::default();
+        program.code.instructions.reserve(32);
+        let mut planner = Planner {
+            engine: self,
+            plan: Plan { program, leaves: SmallVec::new(), inlined: SmallVec::new() },
+            known: SmallVec::new(),
+            terms: pointwise.formula.terms(),
+            operands: reads.len(),
+        };
+        let results = planner.evaluate(recipe, pointwise, reads);
+        for (result, dtype) in results.into_iter().zip(outputs) {
+            planner.plan.program.output(result, dtype);
+        }
+        planner.plan
+    }
+}
+
+struct Planner<'a> {
+    engine: &'a Engine,
+    plan: Plan,
+    /// Reads that are already in a register.
+    known: SmallVec<[(Read, Register); 8]>,
+    terms: usize,
+    operands: usize,
+}
+
+impl Planner<'_> {
+    /// `sole_path` is the recipe being evaluated, if only the planned one leads to it.
+    fn evaluate(
+        &mut self,
+        sole_path: Option<RecipeId>,
+        pointwise: &Pointwise,
+        reads: &[Read],
+    ) -> SmallVec<[Register; 8]> {
+        let inputs: SmallVec<[Register; 8]> =
+            reads.iter().map(|read| self.read(sole_path, read)).collect();
+        let Pointwise { formula, scalars, arithmetic } = pointwise;
+        formula.lower(&mut self.plan.program, *arithmetic, &inputs, scalars)
+    }
+
+    fn read(&mut self, reader: Option<RecipeId>, read: &Read) -> Register {
+        let same =
+            |known: &Read| known.value == read.value && known.layout.same_elements(&read.layout);
+        if let Some(&(_, register)) = self.known.iter().find(|(known, _)| same(known)) {
+            return register;
+        }
+        let sole =
+            reader.is_some() && read.value.is_some_and(|id| self.engine.is_sole_reader(reader, id));
+        let register = self.inline(read, sole).unwrap_or_else(|| {
+            let input = self.plan.leaves.len() as u16;
+            self.plan.leaves.push(Leaf { read: read.clone(), sole });
+            match read.value {
+                Some(id) => {
+                    self.plan.program.push(Operation::Load(input), self.engine.values[id].dtype)
+                }
+                None => self.plan.program.push(Operation::Position(input), DType::I64),
+            }
+        });
+        self.known.push((read.clone(), register));
+        register
+    }
+
+    fn inline(&mut self, read: &Read, sole: bool) -> Option<Register> {
+        let (id, recipe, pointwise) = self.engine.inlinable(read)?;
+        let terms = self.terms + pointwise.formula.terms();
+        let operands = self.operands + recipe.reads.len() - 1;
+        if terms > KERNEL_TERMS || operands > KERNEL_OPERANDS {
+            return None;
+        }
+        let output = &recipe.results[0].1;
+        let composed: Reads;
+        let reads = if read.layout.same_elements(&output.layout) {
+            &recipe.reads
+        } else {
+            let through = |inner: &Read| {
+                Some(Read { value: inner.value, layout: inner.layout.through(&read.layout)? })
+            };
+            composed = recipe.reads.iter().map(through).collect::<Option<_>>()?;
+            &composed
+        };
+        (self.terms, self.operands) = (terms, operands);
+        self.plan.inlined.push(id);
+        let result = self.evaluate(sole.then_some(id), pointwise, reads)[0];
+        Some(self.plan.program.cast(result, output.dtype))
+    }
+}

@@ -1,0 +1,95 @@
+//! Copies to and from the host, and the faults that surface there.
+
+use std::panic::Location;
+
+use gpu_alloc::Tag;
+use indexmap::{IndexMap, IndexSet};
+use rustc_hash::FxBuildHasher;
+
+use super::graph::Value;
+use super::{Engine, ValueId};
+use crate::backend::{Check, Fault};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+
+type Site = &'static Location<'static>;
+
+/// What a kernel checks in its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Checked {
+    Index,
+    Class,
+    Weights,
+}
+
+#[derive(Default)]
+pub(super) struct HostLog {
+    /// A [`Check`] is an index into this, plus one.
+    checks: IndexSet<(Checked, &'static str, Site), FxBuildHasher>,
+    /// Whether a kernel may have met a fault since the last wait.
+    unchecked: bool,
+    reads: IndexMap<Site, u64, FxBuildHasher>,
+}
+
+impl Engine {
+    /// A real value, with one handle, that holds `bytes`.
+    pub fn upload(&mut self, bytes: &[u8], dtype: DType, tag: Tag) -> Result<ValueId> {
+        let id = self.values.insert(Value::new(dtype, bytes.len(), tag, None));
+        let filled = self.settle(id).and_then(|()| {
+            let block = self.allocate(bytes.len(), tag)?;
+            if !bytes.is_empty() {
+                let hold = self.arena.hold();
+                self.backend.upload(hold.address(&block), bytes)?;
+            }
+            self.values[id].block = Some(block);
+            Ok(id)
+        });
+        filled.inspect_err(|_| self.release_handle(id))
+    }
+
+    /// Fills `bytes` from a value, starting `offset` bytes in.
+    pub fn download(
+        &mut self,
+        id: ValueId,
+        offset: usize,
+        bytes: &mut [u8],
+        site: Site,
+    ) -> Result<()> {
+        *self.host.reads.entry(site).or_default() += 1;
+        self.realize(id)?;
+        if let Some(block) = self.values[id].block.as_ref().filter(|_| !bytes.is_empty()) {
+            let hold = self.arena.hold();
+            self.backend.download(hold.address(block) + offset as u64, bytes)?;
+        }
+        self.wait_if_unchecked()
+    }
+
+    /// The lines that have read values back, and how often.
+    pub fn reads(&self) -> Vec<(Site, u64)> {
+        self.host.reads.iter().map(|(&site, &count)| (site, count)).collect()
+    }
+
+    pub(super) fn register_check(&mut self, checked: Checked, tag: Tag) -> Check {
+        self.host.unchecked = true;
+        Check(self.host.checks.insert_full((checked, tag.label, tag.site)).0 as u32 + 1)
+    }
+
+    pub(super) fn wait_if_unchecked(&mut self) -> Result<()> {
+        if self.host.unchecked { self.wait() } else { Ok(()) }
+    }
+
+    pub fn wait(&mut self) -> Result<()> {
+        let fault = self.backend.wait()?;
+        self.host.unchecked = false;
+        let Some(Fault { check, value, bound }) = fault else { return Ok(()) };
+        let (checked, op, site) = self.host.checks[check.0 as usize - 1];
+        let reason = match checked {
+            Checked::Index => format!("index {value} is out of range for an axis of size {bound}"),
+            Checked::Class => format!("class {value} is out of range for {bound} classes"),
+            Checked::Weights => format!(
+                "row {value} has a weight that is negative or not finite, or has none above zero"
+            ),
+        };
+        Err(Error::BadData { op, site, reason })
+    }
+}

@@ -1,0 +1,93 @@
+//! One device's values: each is bytes in the arena, a recipe for them, or both.
+//!
+//! The engine is plain single-threaded data behind the device's mutex. It owns no tensors, so
+//! dropping one never re-enters it, and it walks its graph with explicit stacks.
+//!
+//! - [`graph`]: who keeps a value alive, and what happens when nobody does.
+//! - [`fuse`]: which recipes are inlined into the kernel that reads them.
+//! - [`realize`]: turning recipes into bytes.
+//! - [`settle`]: letting go of inputs that only a recipe keeps alive.
+//! - [`evict`]: dropping bytes that can be rebuilt, when the budget is reached.
+//! - [`write`]: changing parameters in place.
+//! - [`host`]: copies to and from the host, and faults.
+
+mod components;
+mod evict;
+mod fuse;
+mod graph;
+mod host;
+mod realize;
+mod recipe;
+mod settle;
+mod write;
+
+use gpu_alloc::{Arena, Block};
+use slotmap::SlotMap;
+
+use crate::backend::{Backend, Counters};
+pub(crate) use host::Checked;
+pub(crate) use recipe::{Kernel, Launch, Output, Pointwise, Read, Reads, Reduction, Work};
+pub(crate) use write::{PreparedWrites, Source, Write};
+
+slotmap::new_key_type! {
+    pub(crate) struct ValueId;
+    pub(crate) struct RecipeId;
+}
+
+/// The switches that a device is opened with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub fusion: bool,
+    pub recompute: bool,
+    /// How many times a step's own work may be spent on recomputing.
+    pub max_recompute: f64,
+}
+
+pub(crate) struct Engine {
+    // Dropped first, so that queued work ends before its memory goes.
+    backend: Box<dyn Backend>,
+    arena: Arena,
+    workspace: Block,
+    settings: Settings,
+    values: SlotMap<ValueId, graph::Value>,
+    recipes: SlotMap<RecipeId, graph::Recipe>,
+    /// Values that have lost a reason to live, and await [`Self::collect`].
+    doubtful: Vec<ValueId>,
+    /// Values with bytes that only recipes keep alive, and await [`Self::settle`].
+    orphans: Vec<ValueId>,
+    /// Removed kernels. One may own tensors, so it is dropped after the mutex is released.
+    pub(crate) discarded: Vec<Kernel>,
+    eviction: evict::Eviction,
+    host: host::HostLog,
+}
+
+impl Engine {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        arena: Arena,
+        workspace: Block,
+        settings: Settings,
+    ) -> Self {
+        Self {
+            backend,
+            arena,
+            workspace,
+            settings,
+            values: SlotMap::with_key(),
+            recipes: SlotMap::with_key(),
+            doubtful: Vec::new(),
+            orphans: Vec::new(),
+            discarded: Vec::new(),
+            eviction: evict::Eviction::default(),
+            host: host::HostLog::default(),
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.backend.counters()
+    }
+
+    pub fn recipe_count(&self) -> usize {
+        self.recipes.len()
+    }
+}

@@ -1,0 +1,300 @@
+//! Turning recipes into bytes, for the first time or again.
+
+use gpu_alloc::{Block, Hold, Purpose, Tag};
+use smallvec::SmallVec;
+
+use super::fuse::Plan;
+use super::graph::ValueIds;
+use super::{Engine, Launch, Read, RecipeId, ValueId, Work};
+use crate::backend::{Check, Map, Operand, Reduce};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::layout::Layout;
+
+pub(super) type Operands = SmallVec<[Operand; 8]>;
+
+/// A value on its way to being real.
+struct Frame {
+    value: ValueId,
+    /// Inputs still to be made real, the next one last.
+    missing: ValueIds,
+    /// How many locks were held before the frame took those on its inputs.
+    locks_before: usize,
+}
+
+/// Where an output of a running recipe goes.
+enum Destination {
+    New(Block),
+    /// Into the block of an input that nothing else can read.
+    Reused(ValueId),
+    /// Over its own bytes, which are still there from an earlier run.
+    Existing(ValueId),
+}
+
+impl Engine {
+    /// Gives a value its bytes. Unless it is locked, it may lose them at the next allocation.
+    pub fn realize(&mut self, id: ValueId) -> Result<()> {
+        self.realize_locked(id)?;
+        self.unlock([id]);
+        Ok(())
+    }
+
+    /// Gives a value its bytes, and locks it.
+    pub fn realize_locked(&mut self, id: ValueId) -> Result<()> {
+        if !self.values[id].is_real() {
+            self.settle(id)?;
+        }
+        self.build(id)
+    }
+
+    /// [`Self::realize_locked`], with no settling first.
+    pub(super) fn build(&mut self, id: ValueId) -> Result<()> {
+        let mut locks = SmallVec::new();
+        let result = self.build_with(id, &mut locks);
+        self.unlock(locks.into_iter().skip(usize::from(result.is_ok())));
+        result
+    }
+
+    /// Builds depth first. A frame locks only the inputs that it had to build, which is enough
+    /// for progress: locking the rest too would pin a whole chain while its start is rebuilt.
+    fn build_with(&mut self, root: ValueId, locks: &mut SmallVec<[ValueId; 16]>) -> Result<()> {
+        let mut stack: SmallVec<[Frame; 4]> = SmallVec::new();
+        let mut next = Some(root);
+        loop {
+            // Building one input can make another unnecessary, and so remove it.
+            if let Some(id) = next.take().filter(|&id| self.values.contains_key(id)) {
+                self.values[id].locks += 1;
+                locks.push(id);
+                stack.push(Frame {
+                    value: id,
+                    missing: ValueIds::new(),
+                    locks_before: locks.len(),
+                });
+            }
+            let Some(frame) = stack.last_mut() else { return Ok(()) };
+            let value = &self.values[frame.value];
+            if let Some(recipe) = value.recipe.filter(|_| !value.is_real()) {
+                next = frame.missing.pop();
+                if next.is_some() {
+                    continue;
+                }
+                let plan = self.plan_recipe(recipe);
+                let inputs: SmallVec<[ValueId; 8]> = match &plan {
+                    Some(plan) => plan.leaves.iter().filter_map(|leaf| leaf.read.value).collect(),
+                    None => self.recipes[recipe].inputs().collect(),
+                };
+                frame.missing = self.missing_deepest_last(&inputs);
+                if !frame.missing.is_empty() {
+                    continue;
+                }
+                let outputs =
+                    self.recipes[recipe].outputs().filter(|&id| self.values[id].is_real());
+                let first = locks.len();
+                locks.extend(inputs.into_iter().chain(outputs));
+                locks[first..].iter().for_each(|&id| self.values[id].locks += 1);
+                self.execute(recipe, plan, frame.value, &locks[frame.locks_before..])?;
+            }
+            self.unlock(locks.drain(frame.locks_before..));
+            stack.pop();
+        }
+    }
+
+    /// The deepest is built first, so that the others are not held locked all the while.
+    fn missing_deepest_last(&self, inputs: &[ValueId]) -> ValueIds {
+        let mut missing: ValueIds =
+            inputs.iter().rev().copied().filter(|&id| !self.values[id].is_real()).collect();
+        missing.sort_by_key(|&id| self.values[id].recipe.map(|recipe| self.recipes[recipe].depth));
+        missing
+    }
+
+    fn plan_recipe(&self, id: RecipeId) -> Option<Plan> {
+        let recipe = &self.recipes[id];
+        let dtypes = recipe.results.iter().map(|(_, output)| output.dtype);
+        Some(self.plan(Some(id), recipe.work.pointwise()?, &recipe.reads, dtypes))
+    }
+
+    /// Runs a recipe whose inputs are real and among `locked`. On an error nothing has changed.
+    fn execute(
+        &mut self,
+        id: RecipeId,
+        plan: Option<Plan>,
+        wanted: ValueId,
+        locked: &[ValueId],
+    ) -> Result<()> {
+        let tag = self.values[wanted].tag;
+        let mut destinations: SmallVec<[Destination; 4]> = SmallVec::new();
+        for index in 0..self.recipes[id].results.len() {
+            let (value, output) = &self.recipes[id].results[index];
+            let taken = |input| {
+                destinations.iter().any(|to| matches!(to, Destination::Reused(id) if *id == input))
+            };
+            let destination = if let Some(value) = value.filter(|&id| self.values[id].is_real()) {
+                Destination::Existing(value)
+            } else if let Some(input) =
+                self.reusable(id, index, plan.as_ref(), locked).find(|&id| !taken(id))
+            {
+                Destination::Reused(input)
+            } else {
+                Destination::New(self.allocate(output.bytes(), tag)?)
+            };
+            destinations.push(destination);
+        }
+        let (scratch_bytes, checks) = match &self.recipes[id].work {
+            Work::Kernel(kernel) => (kernel.scratch_bytes, kernel.checks),
+            _ => (0, None),
+        };
+        let scratch = match scratch_bytes {
+            0 => None,
+            bytes => Some(self.allocate(bytes, Tag { purpose: Purpose::Workspace, ..tag })?),
+        };
+        // A rebuild would report again what the first run has.
+        let checks = checks.filter(|_| self.recipes[id].pending);
+        let check = checks.map_or(Check(0), |checked| self.register_check(checked, tag));
+
+        self.launch(id, plan.as_ref(), &destinations, scratch.as_ref(), check)?;
+        self.note_run(id, locked);
+        for &inlined in plan.iter().flat_map(|plan| &plan.inlined) {
+            self.recipes[inlined].was_inlined = true;
+        }
+        self.install(id, destinations, tag);
+        Ok(())
+    }
+
+    /// The inputs whose blocks can become result `index` of a recipe.
+    fn reusable<'a>(
+        &'a self,
+        id: RecipeId,
+        index: usize,
+        plan: Option<&'a Plan>,
+        locked: &'a [ValueId],
+    ) -> impl Iterator<Item = ValueId> {
+        let recipe = &self.recipes[id];
+        let (leaves, base) = match (&recipe.work, plan) {
+            (Work::Map(_), Some(plan)) => (&plan.leaves[..], None),
+            (Work::Kernel(kernel), _) if index == 0 => (&[][..], kernel.base),
+            _ => (&[][..], None),
+        };
+        let read_once = move |read: &Read| {
+            leaves.iter().filter(|leaf| leaf.read.value == read.value).count() == 1
+        };
+        let leaves = leaves
+            .iter()
+            .filter(move |leaf| leaf.sole && read_once(&leaf.read))
+            .map(|leaf| &leaf.read);
+        let base = base.map(|base| &recipe.reads[base]).filter(move |read| {
+            read.value.is_some_and(|input| {
+                self.is_sole_reader(Some(id), input) && self.values[input].readers.len() == 1
+            })
+        });
+        let output = &recipe.results[index].1;
+        leaves.chain(base).filter_map(move |read| {
+            let input = read.value?;
+            let value = &self.values[input];
+            let fits = value.dtype == output.dtype
+                && value.bytes == output.bytes()
+                && read.layout.same_elements(&output.layout);
+            let own_locks = locked.iter().filter(|&&id| id == input).count();
+            (fits && value.locks as usize == own_locks).then_some(input)
+        })
+    }
+
+    pub(super) fn operand(&self, hold: &Hold<'_>, read: &Read) -> Operand {
+        let value = read.value.map(|id| &self.values[id]);
+        Operand {
+            base: value
+                .and_then(|value| value.block.as_ref())
+                .map_or(0, |block| hold.address(block)),
+            dtype: value.map_or(DType::I64, |value| value.dtype),
+            layout: read.layout.clone(),
+        }
+    }
+
+    /// Resolves addresses, now that nothing more will be allocated, and calls the back end.
+    fn launch(
+        &mut self,
+        id: RecipeId,
+        plan: Option<&Plan>,
+        destinations: &[Destination],
+        scratch: Option<&Block>,
+        check: Check,
+    ) -> Result<()> {
+        let recipe = &self.recipes[id];
+        if recipe.results.iter().all(|(_, output)| output.layout.is_empty()) {
+            return Ok(());
+        }
+        let hold = self.arena.hold();
+        let inputs: Operands = match plan {
+            Some(plan) => plan.leaves.iter().map(|leaf| self.operand(&hold, &leaf.read)).collect(),
+            None => recipe.reads.iter().map(|read| self.operand(&hold, read)).collect(),
+        };
+        let outputs = destinations.iter().zip(&recipe.results).map(|(destination, (_, output))| {
+            let layout = output.layout.clone();
+            match *destination {
+                Destination::New(ref block) => {
+                    Operand { base: hold.address(block), dtype: output.dtype, layout }
+                }
+                Destination::Reused(id) | Destination::Existing(id) => {
+                    self.operand(&hold, &Read { value: Some(id), layout })
+                }
+            }
+        });
+        let (inputs, outputs) = (&inputs[..], &outputs.collect::<SmallVec<[Operand; 4]>>()[..]);
+        let backend: &mut dyn crate::backend::Backend = &mut *self.backend;
+        backend.bind_workspace(hold.address(&self.workspace));
+
+        match (&recipe.work, plan) {
+            (Work::Kernel(kernel), _) => {
+                if let Some(base) = kernel.base {
+                    backend.copy(&inputs[base], &outputs[0])?;
+                }
+                let scratch = &Operand {
+                    base: scratch.map_or(0, |block| hold.address(block)),
+                    dtype: DType::U8,
+                    layout: Layout::contiguous(&[kernel.scratch_bytes]),
+                };
+                (kernel.run)(&mut Launch { backend, inputs, outputs, scratch, check })
+            }
+            (Work::Reduce(_, reduction), Some(Plan { program, .. })) => backend.reduce(&Reduce {
+                program,
+                fold: reduction.fold,
+                shape: &reduction.shape,
+                kept: reduction.kept,
+                along_memory: reduction.along_memory,
+                inputs,
+                outputs,
+            }),
+            (_, Some(Plan { program, .. })) => {
+                backend.map(&Map { program, inputs, outputs, unless_faulted: false })
+            }
+            (_, None) => unreachable!("pointwise work always has a plan"),
+        }
+    }
+
+    /// Hands the written blocks to their values, and lets go of what the recipe no longer needs.
+    fn install(&mut self, id: RecipeId, destinations: SmallVec<[Destination; 4]>, tag: Tag) {
+        let rebuilt = !self.recipes[id].pending;
+        let mut lost_an_input = false;
+        for (index, destination) in destinations.into_iter().enumerate() {
+            let block = match destination {
+                Destination::New(block) => Some(block),
+                Destination::Existing(_) => None,
+                Destination::Reused(input) => {
+                    lost_an_input |= self.values[input].recipe.is_none();
+                    self.take_block(input).inspect(|block| block.retag(tag))
+                }
+            };
+            if let (Some(block), Some(output)) = (block, self.recipes[id].results[index].0) {
+                self.give_block(output, block);
+                let value = &mut self.values[output];
+                value.spare = rebuilt && value.handles == 0 && value.awaited == 0;
+            }
+        }
+        self.stop_pending(id);
+        if lost_an_input {
+            let outputs: ValueIds = self.recipes[id].outputs().collect();
+            outputs.into_iter().for_each(|output| self.cut(output));
+        } else {
+            self.retire(id);
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! What an op asks the engine to do.
+
+use smallvec::SmallVec;
+
+use super::{Checked, ValueId};
+use crate::backend::{Backend, Check, Fold, Operand};
+use crate::dtype::{DType, Scalar};
+use crate::error::Result;
+use crate::formula::Formula;
+use crate::layout::{Dims, Layout};
+
+/// An input: a window on a value. With no value, it is the window's own offsets, as `i64`.
+#[derive(Clone, Debug)]
+pub(crate) struct Read {
+    pub value: Option<ValueId>,
+    pub layout: Layout,
+}
+
+pub(crate) type Reads = SmallVec<[Read; 2]>;
+
+/// A result. Its layout is dense.
+#[derive(Clone, Debug)]
+pub(crate) struct Output {
+    pub dtype: DType,
+    pub layout: Layout,
+}
+
+impl Output {
+    pub fn contiguous(dtype: DType, shape: &[usize]) -> Self {
+        Self { dtype, layout: Layout::contiguous(shape) }
+    }
+
+    /// Saturates, since the arena refuses such a size anyway.
+    pub fn bytes(&self) -> usize {
+        self.layout.len().saturating_mul(self.dtype.size())
+    }
+}
+
+pub(crate) enum Work {
+    /// Reads and outputs have one shape, and the outputs are contiguous.
+    Map(Pointwise),
+    Reduce(Pointwise, Reduction),
+    Kernel(Kernel),
+}
+
+impl Work {
+    /// The part into which inputs can be inlined.
+    pub fn pointwise(&self) -> Option<&Pointwise> {
+        match self {
+            Self::Map(pointwise) | Self::Reduce(pointwise, _) => Some(pointwise),
+            Self::Kernel(_) => None,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Pointwise {
+    pub formula: Formula,
+    pub scalars: SmallVec<[Scalar; 2]>,
+    /// The type in which the formula is evaluated.
+    pub arithmetic: DType,
+}
+
+/// See [`crate::backend::Reduce`].
+pub(crate) struct Reduction {
+    pub fold: Fold,
+    pub shape: Dims,
+    pub kept: usize,
+    pub along_memory: bool,
+}
+
+type Run = dyn Fn(&mut Launch<'_>) -> Result<()> + Send;
+
+/// Any sequence of back-end calls on real inputs. Run twice, it must write the same bits.
+pub(crate) struct Kernel {
+    pub(super) run: Box<Run>,
+    pub(super) flops: f64,
+    pub(super) scratch_bytes: usize,
+    pub(super) base: Option<usize>,
+    pub(super) checks: Option<Checked>,
+    pub(super) replayable: bool,
+}
+
+impl Kernel {
+    /// `run` is skipped if every output is empty.
+    pub fn new(run: impl Fn(&mut Launch<'_>) -> Result<()> + Send + 'static) -> Self {
+        let run = Box::new(run);
+        Self { run, flops: 0.0, scratch_bytes: 0, base: None, checks: None, replayable: true }
+    }
+
+    /// Its arithmetic, which with its bytes is what recomputing it is taken to cost.
+    pub fn flops(self, flops: f64) -> Self {
+        Self { flops, ..self }
+    }
+
+    /// Asks for [`Launch::scratch`]. The size must follow from shapes and settings alone.
+    pub fn scratch(self, scratch_bytes: usize) -> Self {
+        Self { scratch_bytes, ..self }
+    }
+
+    /// Starts the first output as a copy of `input`: the same block, if nothing else can read it.
+    pub fn starting_from(self, input: usize) -> Self {
+        Self { base: Some(input), ..self }
+    }
+
+    /// Asks for [`Launch::check`].
+    pub fn checking(self, checked: Checked) -> Self {
+        Self { checks: Some(checked), ..self }
+    }
+
+    /// Whether it may run again to rebuild its outputs.
+    pub fn replayable(self, replayable: bool) -> Self {
+        Self { replayable, ..self }
+    }
+}
+
+/// What a [`Kernel`] runs with.
+pub(crate) struct Launch<'a> {
+    pub backend: &'a mut dyn Backend,
+    pub inputs: &'a [Operand],
+    pub outputs: &'a [Operand],
+    /// Bytes, as one axis.
+    pub scratch: &'a Operand,
+    pub check: Check,
+}
+
+impl<'a> Launch<'a> {
+    /// The first `N` inputs.
+    pub fn inputs<const N: usize>(&self) -> [&'a Operand; N] {
+        std::array::from_fn(|index| &self.inputs[index])
+    }
+
+    /// The first `N` outputs.
+    pub fn outputs<const N: usize>(&self) -> [&'a Operand; N] {
+        std::array::from_fn(|index| &self.outputs[index])
+    }
+}

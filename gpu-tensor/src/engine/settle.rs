@@ -1,0 +1,109 @@
+//! Letting go of inputs that only a recipe keeps alive, so that laziness and recomputation do not
+//! cost the memory that they are there to save.
+
+use rustc_hash::FxHashSet;
+
+use super::graph::ValueIds;
+use super::{Engine, ValueId};
+use crate::error::Result;
+
+/// Smaller orphans are not worth a look: a recipe keeps only a few.
+const MIN_ORPHAN_BYTES: usize = 16 << 10;
+/// How many values a look at an orphan's surroundings may visit.
+const REACH: usize = 64;
+
+impl Engine {
+    pub(super) fn note_orphan(&mut self, id: ValueId) {
+        if self.values[id].bytes >= MIN_ORPHAN_BYTES && !self.orphans.contains(&id) {
+            // Lazy ops alone never settle, so forget the dead here to keep the list short.
+            self.orphans.retain(|&id| self.values.contains_key(id));
+            self.orphans.push(id);
+        }
+    }
+
+    /// Deals with the orphans before `next` is built and allocates.
+    pub(super) fn settle(&mut self, next: ValueId) -> Result<()> {
+        for id in std::mem::take(&mut self.orphans) {
+            let Some(value) =
+                self.values.get(id).filter(|value| value.is_real() && !value.is_held())
+            else {
+                continue;
+            };
+            let (bytes, awaited, rebuildable) =
+                (value.bytes, value.awaited > 0, value.recipe.is_some());
+            let Some(holders) = self.held_descendants(id, REACH) else { continue };
+            if awaited {
+                for holder in holders {
+                    self.store_if_smaller(holder, id, next)?;
+                }
+            } else if !rebuildable
+                && holders.iter().all(|&id| self.values[id].is_real())
+                && holders.iter().map(|&id| self.values[id].bytes).sum::<usize>() <= bytes
+            {
+                // Evicting them all would free no more than the orphan takes.
+                holders.into_iter().for_each(|holder| self.cut(holder));
+                self.collect();
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes a lazy value real, if that frees more than it takes.
+    fn store_if_smaller(&mut self, id: ValueId, orphan: ValueId, next: ValueId) -> Result<()> {
+        let Some(value) = self.values.get(id) else { return Ok(()) };
+        if id == next || !self.is_pending(id) || self.bytes_kept_by(id) <= value.bytes {
+            return Ok(());
+        }
+        if value.awaited > 0 {
+            // It may be about to be inlined and dropped.
+            if self.values.contains_key(orphan) {
+                self.note_orphan(orphan);
+            }
+            return Ok(());
+        }
+        self.build(id)?;
+        self.unlock([id]);
+        Ok(())
+    }
+
+    /// The bytes without a handle that a pending value reads.
+    fn bytes_kept_by(&self, id: ValueId) -> usize {
+        let mut seen = ValueIds::from_slice(&[id]);
+        let (mut next, mut bytes) = (0, 0);
+        while let Some(value) = seen.get(next).map(|&id| &self.values[id]).filter(|_| next < REACH)
+        {
+            next += 1;
+            if value.is_real() {
+                bytes += if value.is_held() { 0 } else { value.bytes };
+            } else if let Some(recipe) =
+                value.recipe.map(|id| &self.recipes[id]).filter(|recipe| recipe.pending)
+            {
+                for input in recipe.inputs() {
+                    if !seen.contains(&input) {
+                        seen.push(input);
+                    }
+                }
+            }
+        }
+        bytes
+    }
+
+    /// The nearest held values whose recipes lead back to `id`: once they are all cut, nothing
+    /// reads it. `None` if finding them takes more than `reach` steps.
+    pub(super) fn held_descendants(&self, id: ValueId, reach: usize) -> Option<ValueIds> {
+        let (mut held, mut stack) = (ValueIds::new(), ValueIds::from_slice(&[id]));
+        let (mut seen, mut steps) = (FxHashSet::default(), 0);
+        while let Some(id) = stack.pop() {
+            for &(reader, _) in &self.values[id].readers {
+                steps += 1;
+                if steps > reach {
+                    return None;
+                }
+                for output in self.recipes[reader].outputs().filter(|&output| seen.insert(output)) {
+                    if self.values[output].is_held() { &mut held } else { &mut stack }.push(output);
+                }
+            }
+        }
+        Some(held)
+    }
+}

@@ -1,0 +1,210 @@
+//! Changing parameters in place, all of them or none.
+//!
+//! *Prepare* may fail and changes no value: it makes real and locks all that the writes read, and
+//! sees to it that nothing else still depends on the bytes to be overwritten. *Commit* allocates
+//! nothing.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::fuse::Plan;
+use super::graph::{Value, ValueIds};
+use super::realize::Operands;
+use super::{Engine, Pointwise, Read, Reads, ValueId};
+use crate::backend::{Backend, Map};
+use crate::error::Result;
+use crate::layout::Layout;
+
+type Targets = SmallVec<[(ValueId, Layout); 4]>;
+
+/// New contents for some values.
+pub(crate) struct Write<'a> {
+    /// Each whole, and all of one shape.
+    pub targets: Targets,
+    pub source: Source<'a>,
+}
+
+#[expect(clippy::large_enum_variant, reason = "nearly every write is a formula")]
+pub(crate) enum Source<'a> {
+    /// Each read has a handle, which preparing takes over.
+    Formula(Pointwise, Reads),
+    /// The bytes of the one target, as they lie in memory.
+    Host(&'a [u8]),
+}
+
+enum Step<'a> {
+    Map(Box<Plan>),
+    Upload(&'a [u8]),
+}
+
+/// Writes that can no longer run out of memory. They must be committed or abandoned.
+#[derive(Default)]
+pub(crate) struct PreparedWrites<'a> {
+    steps: Vec<(Step<'a>, Targets)>,
+    locks: Vec<ValueId>,
+    /// For a target whose old bytes are still needed, the copy that is written in its place.
+    copies: FxHashMap<ValueId, ValueId>,
+}
+
+impl Engine {
+    /// Every write sees the values from before any of them. `aliased` are targets that a tensor
+    /// shares.
+    pub fn prepare_writes<'a>(
+        &mut self,
+        writes: Vec<Write<'a>>,
+        aliased: &[ValueId],
+    ) -> Result<PreparedWrites<'a>> {
+        let mut prepared = PreparedWrites::default();
+        let mut handles = Vec::new();
+        for write in &writes {
+            if let Source::Formula(_, reads) = &write.source {
+                handles.extend(reads.iter().filter_map(|read| read.value));
+            }
+        }
+        let planned =
+            writes.into_iter().try_for_each(|write| self.plan_write(write, &mut prepared));
+        // Gradients that were inlined go now, and so no longer count as readers of the targets.
+        handles.into_iter().for_each(|id| self.release_handle(id));
+        match planned.and_then(|()| self.protect_readers(&mut prepared, aliased)) {
+            Ok(()) => Ok(prepared),
+            Err(error) => {
+                self.abandon_writes(prepared);
+                Err(error)
+            }
+        }
+    }
+
+    fn plan_write<'a>(
+        &mut self,
+        write: Write<'a>,
+        prepared: &mut PreparedWrites<'a>,
+    ) -> Result<()> {
+        let step = match write.source {
+            Source::Host(bytes) => {
+                // No kernel is there to hold an upload back after a fault.
+                self.wait_if_unchecked()?;
+                Step::Upload(bytes)
+            }
+            Source::Formula(pointwise, reads) => loop {
+                let dtypes = write.targets.iter().map(|&(id, _)| self.values[id].dtype);
+                let plan = self.plan(None, &pointwise, &reads, dtypes);
+                let leaves: ValueIds =
+                    plan.leaves.iter().filter_map(|leaf| leaf.read.value).collect();
+                // Building one leaf can change what the others should be, so plan again after it.
+                if let Some(&missing) = leaves.iter().find(|&&id| !self.values[id].is_real()) {
+                    self.build(missing)?;
+                    prepared.locks.push(missing);
+                    continue;
+                }
+                leaves.iter().for_each(|&id| self.values[id].locks += 1);
+                prepared.locks.extend(leaves);
+                break Step::Map(Box::new(plan));
+            },
+        };
+        prepared.steps.push((step, write.targets));
+        Ok(())
+    }
+
+    fn protect_readers(
+        &mut self,
+        prepared: &mut PreparedWrites<'_>,
+        aliased: &[ValueId],
+    ) -> Result<()> {
+        let mut needed: Vec<ValueId> = aliased.to_vec();
+        let mut written: FxHashMap<ValueId, (usize, &Layout)> = FxHashMap::default();
+        for (order, (step, targets)) in prepared.steps.iter().enumerate() {
+            written.extend(targets.iter().map(|(id, layout)| (*id, (order, layout))));
+            let Step::Map(plan) = step else { continue };
+            // A write can read its own element, or what a later write changes, and nothing else.
+            needed.extend(plan.leaves.iter().filter_map(|leaf| {
+                let id = leaf.read.value?;
+                let &(writer, layout) = written.get(&id)?;
+                (writer < order || !leaf.read.layout.same_elements(layout)).then_some(id)
+            }));
+        }
+        for (_, targets) in &prepared.steps {
+            for &(id, _) in targets {
+                if needed.contains(&id) || !self.cut_readers(id)? {
+                    prepared.copies.insert(id, self.duplicate(id)?);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes real and cuts what depends on a value, unless a copy of the value takes less memory.
+    /// Returns whether nothing reads it any more.
+    fn cut_readers(&mut self, id: ValueId) -> Result<bool> {
+        if self.values[id].readers.is_empty() {
+            return Ok(true);
+        }
+        let holders = self.held_descendants(id, usize::MAX).unwrap_or_default();
+        let absent = holders.iter().map(|&id| &self.values[id]).filter(|value| !value.is_real());
+        if absent.fold(0usize, |bytes, value| bytes.saturating_add(value.bytes))
+            <= self.values[id].bytes
+        {
+            for holder in holders {
+                self.build(holder)?;
+                self.cut(holder);
+                self.unlock([holder]);
+            }
+        }
+        Ok(self.values[id].readers.is_empty())
+    }
+
+    /// A new value, with one handle, that has the bytes of a real one.
+    fn duplicate(&mut self, id: ValueId) -> Result<ValueId> {
+        let &Value { dtype, bytes, tag, .. } = &self.values[id];
+        let block = self.allocate(bytes, tag)?;
+        let hold = self.arena.hold();
+        let from = self.operand(
+            &hold,
+            &Read { value: Some(id), layout: Layout::contiguous(&[bytes / dtype.size()]) },
+        );
+        let to = crate::backend::Operand { base: hold.address(&block), ..from.clone() };
+        <dyn Backend>::copy(&mut *self.backend, &from, &to)?;
+        drop(hold);
+        Ok(self.values.insert(Value { block: Some(block), ..Value::new(dtype, bytes, tag, None) }))
+    }
+
+    /// Returns the targets that now live in a new value, and that value, with one handle.
+    pub fn commit_writes(
+        &mut self,
+        mut prepared: PreparedWrites<'_>,
+    ) -> Result<FxHashMap<ValueId, ValueId>> {
+        let result = self.launch_writes(&prepared).map(|()| std::mem::take(&mut prepared.copies));
+        self.abandon_writes(prepared);
+        result
+    }
+
+    fn launch_writes(&mut self, prepared: &PreparedWrites<'_>) -> Result<()> {
+        let hold = self.arena.hold();
+        for (step, targets) in prepared.steps.iter().filter(|(_, targets)| !targets[0].1.is_empty())
+        {
+            let outputs = targets.iter().map(|(id, layout)| {
+                let value = Some(*prepared.copies.get(id).unwrap_or(id));
+                self.operand(&hold, &Read { value, layout: layout.clone() })
+            });
+            let outputs: &Operands = &outputs.collect();
+            match step {
+                Step::Upload(bytes) => self.backend.upload(outputs[0].base, bytes)?,
+                Step::Map(plan) => {
+                    let inputs: &Operands =
+                        &plan.leaves.iter().map(|leaf| self.operand(&hold, &leaf.read)).collect();
+                    self.backend.map(&Map {
+                        program: &plan.program,
+                        inputs,
+                        outputs,
+                        unless_faulted: true,
+                    })?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn abandon_writes(&mut self, prepared: PreparedWrites<'_>) {
+        prepared.copies.into_values().for_each(|copy| self.release_handle(copy));
+        self.unlock(prepared.locks);
+    }
+}

@@ -1,0 +1,114 @@
+//! Reports of what a device holds and has done.
+
+use std::fmt;
+
+use gpu_alloc::{Arena, ByteSize, Holder, HolderTable, Purpose};
+
+use crate::device::DeviceKind;
+use crate::engine::Engine;
+
+/// A device's memory at one moment, in bytes. Displaying it gives a table.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Memory {
+    /// The device that it describes.
+    pub device: DeviceKind,
+    /// In use, with each block rounded up to 256 bytes.
+    pub live: usize,
+    /// The most that has been live.
+    pub peak_live: usize,
+    /// Taken from the driver or the system.
+    pub reserved: usize,
+    /// The most that has been reserved.
+    pub peak_reserved: usize,
+    /// The budget, if one was set.
+    pub budget: Option<usize>,
+    /// The most that can be live: the budget, or less if that is all the hardware can give.
+    pub limit: usize,
+    /// The part of `live` that the device keeps for its libraries for as long as it is open.
+    pub workspace: usize,
+    /// The live bytes by call site, largest first.
+    pub holders: Vec<Holder>,
+}
+
+impl Memory {
+    pub(crate) fn new(device: DeviceKind, arena: &Arena, workspace: usize) -> Self {
+        let stats = arena.stats();
+        Self {
+            device,
+            live: stats.live,
+            peak_live: stats.peak_live,
+            reserved: stats.reserved,
+            peak_reserved: stats.peak_reserved,
+            budget: stats.budget,
+            limit: stats.limit,
+            workspace,
+            holders: arena.holders().into_iter().filter(|holder| holder.bytes > 0).collect(),
+        }
+    }
+
+    /// The live bytes that have this purpose.
+    pub fn live_for(&self, purpose: Purpose) -> usize {
+        self.holders
+            .iter()
+            .filter(|holder| holder.purpose == purpose)
+            .map(|holder| holder.bytes)
+            .sum()
+    }
+}
+
+impl fmt::Display for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [live, peak, reserved] = [self.live, self.peak_live, self.reserved].map(ByteSize);
+        write!(f, "{}: live {live}, peak {peak}, reserved {reserved}", self.device)?;
+        if let Some(budget) = self.budget {
+            write!(f, ", budget {}", ByteSize(budget))?;
+        }
+        HolderTable(&self.holders).fmt(f)
+    }
+}
+
+/// What a device has done since it was opened. The difference of two explains a slow step.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Activity {
+    /// Kernels and library calls. The CPU and the dry run count one for each operation.
+    pub launches: u64,
+    /// Kernels compiled, or read from the cache on disk.
+    pub kernels_loaded: u64,
+    /// Blocks allocated.
+    pub allocations: u64,
+    /// Bytes that the arena has moved to close holes.
+    pub moved_bytes: u64,
+    /// Tensors dropped to stay within the budget.
+    pub evictions: u64,
+    /// Their bytes.
+    pub evicted_bytes: u64,
+    /// Ops that were run again.
+    pub recomputed_ops: u64,
+    /// The modelled seconds of all first runs.
+    pub modelled_seconds: f64,
+    /// The modelled seconds of the ops that were run again.
+    pub recomputed_seconds: f64,
+    /// Recipes held in host memory now.
+    pub recipes: usize,
+}
+
+impl Activity {
+    pub(crate) fn new(engine: &Engine, arena: &Arena) -> Self {
+        let (counters, totals, stats) =
+            (engine.counters(), engine.eviction_totals(), arena.stats());
+        Self {
+            launches: counters.launches,
+            kernels_loaded: counters.kernels_loaded,
+            allocations: stats.allocations,
+            moved_bytes: stats.moved_bytes,
+            evictions: totals.evictions,
+            evicted_bytes: totals.evicted_bytes,
+            recomputed_ops: totals.recomputed_ops,
+            modelled_seconds: totals.fresh_cost / 1e9,
+            recomputed_seconds: totals.repeated_cost / 1e9,
+            recipes: engine.recipe_count(),
+        }
+    }
+}

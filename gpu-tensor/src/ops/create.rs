@@ -1,0 +1,112 @@
+//! Tensors made from nothing. They stay recipes, and take no memory, until something needs bytes.
+
+use smallvec::SmallVec;
+
+use super::pointwise::identity;
+use crate::device::Device;
+use crate::dtype::{DType, Scalar};
+use crate::engine::{Output, Pointwise, Read, Work};
+use crate::error::{Result, ensure};
+use crate::formula::{Formula, formula};
+use crate::layout::Layout;
+use crate::scope;
+use crate::storage::{check_shape, record};
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// `value` at every element.
+    #[track_caller]
+    pub fn full(
+        shape: &[usize],
+        value: impl Into<Scalar>,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        let value = value.into();
+        ensure!(value.fits(dtype), "full", "{value} is out of range for {dtype}");
+        let value = if dtype == DType::Bool { (value.to_f64() != 0.0).into() } else { value };
+        formula!(|; value| value).generate(
+            "full",
+            shape,
+            &[value],
+            dtype.arithmetic(),
+            dtype,
+            device,
+        )
+    }
+
+    /// Zeros.
+    #[track_caller]
+    pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+        let _scope = scope::composite("zeros");
+        Self::full(shape, 0, dtype, device)
+    }
+
+    /// Ones.
+    #[track_caller]
+    pub fn ones(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+        let _scope = scope::composite("ones");
+        Self::full(shape, 1, dtype, device)
+    }
+
+    /// `value` at every element, with the shape, type, device and order in memory of this tensor.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Into<Scalar>) -> Result<Self> {
+        let _scope = scope::composite("full_like");
+        self.filled_in_same_order(self.shape(), value.into())
+    }
+
+    /// Zeros, with the shape, type, device and order in memory of this tensor.
+    #[track_caller]
+    pub fn zeros_like(&self) -> Result<Self> {
+        let _scope = scope::composite("zeros_like");
+        self.full_like(0)
+    }
+
+    /// Like this tensor but for its `shape`, which has the same rank.
+    pub(crate) fn filled_in_same_order(&self, shape: &[usize], value: Scalar) -> Result<Self> {
+        let layout = Layout::dense(shape, &self.layout.memory_order());
+        let flat = Self::full(&[layout.len()], value, self.dtype(), self.device())?;
+        Ok(flat.with_layout(layout))
+    }
+
+    /// `0, 1, ..., len - 1`, as `i64`.
+    #[track_caller]
+    pub fn arange(len: usize, device: &Device) -> Result<Self> {
+        identity().generate("arange", &[len], &[], DType::I64, DType::I64, device)
+    }
+
+    /// The identity matrix.
+    #[track_caller]
+    pub fn eye(size: usize, dtype: DType, device: &Device) -> Result<Self> {
+        let _scope = scope::composite("eye");
+        let indices = Self::arange(size, device)?;
+        indices.unsqueeze(1)?.eq(&indices)?.to_dtype(dtype)
+    }
+}
+
+impl Formula {
+    /// A tensor from a formula whose input, if it has one, is each element's row-major position.
+    #[track_caller]
+    pub(super) fn generate(
+        &self,
+        name: &'static str,
+        shape: &[usize],
+        scalars: &[Scalar],
+        arithmetic: DType,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        check_shape(name, shape)?;
+        let output = Output::contiguous(dtype, shape);
+        let reads = (0..self.inputs())
+            .map(|_| Read { value: None, layout: output.layout.clone() })
+            .collect();
+        let work = Work::Map(Pointwise {
+            formula: self.clone(),
+            scalars: SmallVec::from_slice(scalars),
+            arithmetic,
+        });
+        Ok(record(device, scope::tag(name), work, reads, &[output])?.swap_remove(0))
+    }
+}

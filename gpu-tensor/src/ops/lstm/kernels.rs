@@ -1,0 +1,210 @@
+//! The time loops of an LSTM span: for each step, one matrix product and one pass over the gates.
+
+use std::sync::LazyLock;
+
+use smallvec::SmallVec;
+
+use crate::backend::program::Program;
+use crate::backend::{Backend, Matmul, Operand};
+use crate::dtype::DType;
+use crate::engine::Kernel;
+use crate::error::Result;
+use crate::formula::Formula;
+use crate::layout::Layout;
+use crate::ops::matmul::batch_of;
+
+/// By whether the span is masked.
+static FORWARD: LazyLock<[Formula; 2]> = LazyLock::new(|| [false, true].map(forward_step));
+static BACKWARD: LazyLock<[Formula; 2]> = LazyLock::new(|| [false, true].map(backward_step));
+
+/// From the two products' sum to `h`, `c` and the activated gates.
+fn forward_step(masked: bool) -> Formula {
+    Formula::new(|f| {
+        let (sums, bias_ih, bias_hh, [c_before]) =
+            (f.inputs::<4>(), f.inputs::<4>(), f.inputs::<4>(), f.inputs());
+        let [input, forget, cell, output] =
+            std::array::from_fn(|gate| sums[gate] + (bias_ih[gate] + bias_hh[gate]));
+        let (input, forget, cell, output) =
+            (input.sigmoid(), forget.sigmoid(), cell.tanh(), output.sigmoid());
+        let mut c = forget * c_before + input * cell;
+        let mut h = output * c.tanh();
+        if masked {
+            let [active, h_before] = f.inputs();
+            (h, c) = (active.select(h, h_before), active.select(c, c_before));
+        }
+        vec![h, c, input, forget, cell, output]
+    })
+}
+
+/// From the gradients of `h` and `c` to those of the gates' sums, of the `c` before, and, if
+/// masked, of the `h` that passed through.
+fn backward_step(masked: bool) -> Formula {
+    Formula::new(|f| {
+        let ([input, forget, cell, output], [c, c_before]) = (f.inputs(), f.inputs());
+        let ([d_output, d_carried, d_c], [carries]) = (f.inputs(), f.scalars());
+        let d_h = d_output + carries.select(d_carried, 0.0);
+        let squashed = c.tanh();
+        let d_inner = d_c + d_h * output * (1.0 - squashed * squashed);
+        let mut results = vec![
+            d_inner * cell * (input * (1.0 - input)),
+            d_inner * c_before * (forget * (1.0 - forget)),
+            d_inner * input * (1.0 - cell * cell),
+            d_h * squashed * (output * (1.0 - output)),
+            d_inner * forget,
+        ];
+        if masked {
+            let [active] = f.inputs();
+            results[..4].iter_mut().for_each(|d_gate| *d_gate = active.select(*d_gate, 0.0));
+            results[4] = active.select(results[4], d_c);
+            results.push(active.select(0.0, d_h));
+        }
+        results
+    })
+}
+
+type Operands = SmallVec<[Operand; 16]>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub steps: usize,
+    pub batch: usize,
+    pub hidden: usize,
+    pub dtype: DType,
+    pub masked: bool,
+    pub reverse: bool,
+    pub tf32: bool,
+}
+
+impl Span {
+    /// Where in the sequence the `step`-th step is.
+    pub fn time(self, step: usize) -> usize {
+        if self.reverse { self.steps - 1 - step } else { step }
+    }
+
+    /// For products of the gates with `columns` columns.
+    pub fn flops(self, columns: usize) -> f64 {
+        8.0 * (self.steps * self.batch * self.hidden) as f64 * columns as f64
+    }
+
+    /// Reads `x`, `h0`, `c0`, both weights, both biases and, if masked, `active`. Writes every `h`,
+    /// the last `c`, the other `c`, and the activated gates.
+    pub fn forward(self) -> Kernel {
+        Kernel::new(move |launch| {
+            let [x, h0, c0, weight_ih, weight_hh, bias_ih, bias_hh] = launch.inputs();
+            let [hs, c_last, c_inner, gates] = launch.outputs();
+            let [weight_ih, weight_hh] =
+                [weight_ih, weight_hh].map(|weight| weight.view(|layout| layout.transpose(0, 1)));
+            let biases = [bias_ih, bias_hh].map(|bias| {
+                self.by_gate(&bias.view(|row| row.broadcast(&[self.batch, 4 * self.hidden])))
+            });
+            self.multiply(launch.backend, [&all_rows(x), &weight_ih, &all_rows(gates)], false)?;
+
+            let mut program = None;
+            let (mut h, mut c) = (h0.clone(), c0.clone());
+            for step in 0..self.steps {
+                let sums = self.at(gates, step);
+                self.multiply(launch.backend, [&h, &weight_hh, &sums], true)?;
+                let sums = self.by_gate(&sums);
+                let mut inputs: Operands =
+                    sums.iter().chain(biases.as_flattened()).cloned().chain([c]).collect();
+                inputs.extend(
+                    launch
+                        .inputs
+                        .get(7)
+                        .into_iter()
+                        .flat_map(|active| [self.mask(active, step), h.clone()]),
+                );
+                (h, c) = (self.at(hs, step), self.cell(c_inner, c_last, step));
+                let outputs: Operands = [h.clone(), c.clone()].into_iter().chain(sums).collect();
+                let program = program.get_or_insert_with(|| self.program(&FORWARD, &inputs, None));
+                launch.backend.evaluate(program, &inputs, &outputs)?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Reads the gates, the other `c`, the last `c`, `c0`, `weight_hh`, the gradients of every `h`
+    /// and of the last `c`, and, if masked, `active`. Writes the gradients of the gates' sums and of
+    /// `c0`, and uses its third output for that of `h`: if masked, it ends as what passes to `h0`.
+    pub fn backward(self) -> Kernel {
+        Kernel::new(move |launch| {
+            let [gates, c_inner, c_last, c0, weight_hh, d_hs, d_c_last] = launch.inputs();
+            let [d_gates, d_c, d_carried] = launch.outputs();
+            let mut programs = [None, None];
+            for step in (0..self.steps).rev() {
+                let (carries, d_output) = (step + 1 < self.steps, self.at(d_hs, step));
+                let c_before =
+                    if step == 0 { c0.clone() } else { self.cell(c_inner, c_last, step - 1) };
+                let arriving = if carries { [d_carried, d_c] } else { [&d_output, d_c_last] }
+                    .map(Operand::clone);
+                let mut inputs: Operands =
+                    self.by_gate(&self.at(gates, step)).into_iter().collect();
+                inputs.extend(
+                    [self.cell(c_inner, c_last, step), c_before, d_output]
+                        .into_iter()
+                        .chain(arriving),
+                );
+                inputs.extend(launch.inputs.get(7).map(|active| self.mask(active, step)));
+                let d_sums = self.at(d_gates, step);
+                let mut outputs: Operands =
+                    self.by_gate(&d_sums).into_iter().chain([d_c.clone()]).collect();
+                outputs.extend(self.masked.then(|| d_carried.clone()));
+                let program = programs[usize::from(carries)]
+                    .get_or_insert_with(|| self.program(&BACKWARD, &inputs, Some(carries)));
+                launch.backend.evaluate(program, &inputs, &outputs)?;
+                if step > 0 {
+                    self.multiply(launch.backend, [&d_sums, weight_hh, d_carried], self.masked)?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn program(self, formulas: &[Formula; 2], inputs: &[Operand], switch: Option<bool>) -> Program {
+        let dtypes = inputs.iter().map(|input| input.dtype);
+        formulas[usize::from(self.masked)].program(
+            dtypes,
+            switch.map(Into::into).as_slice(),
+            self.dtype,
+        )
+    }
+
+    fn multiply(
+        self,
+        backend: &mut dyn Backend,
+        matrices: [&Operand; 3],
+        accumulate: bool,
+    ) -> Result<()> {
+        let [a, b, output] = &matrices.map(batch_of);
+        backend.matmul(&Matmul { a, b, bias: None, output, accumulate, tf32: self.tf32 })
+    }
+
+    fn at(self, sequence: &Operand, step: usize) -> Operand {
+        sequence.view(|layout| layout.select(0, self.time(step)))
+    }
+
+    /// `c` after `step`. The last is a tensor of its own, so the next span does not hold the rest.
+    fn cell(self, inner: &Operand, last: &Operand, step: usize) -> Operand {
+        if step + 1 == self.steps {
+            last.clone()
+        } else {
+            inner.view(|layout| layout.select(0, step))
+        }
+    }
+
+    fn by_gate(self, gates: &Operand) -> [Operand; 4] {
+        std::array::from_fn(|gate| {
+            gates.view(|layout| layout.narrow(1, gate * self.hidden, self.hidden))
+        })
+    }
+
+    fn mask(self, active: &Operand, step: usize) -> Operand {
+        self.at(active, step).view(|row| row.unsqueeze(1).broadcast(&[self.batch, self.hidden]))
+    }
+}
+
+/// A contiguous `[steps, batch, columns]` as one matrix.
+fn all_rows(sequence: &Operand) -> Operand {
+    let shape = [sequence.shape()[0] * sequence.shape()[1], sequence.shape()[2]];
+    sequence.view(|layout| Layout { offset: layout.offset, ..Layout::contiguous(&shape) })
+}

@@ -1,0 +1,227 @@
+//! A stretch of LSTM time steps as one op.
+
+mod kernels;
+
+use smallvec::SmallVec;
+
+use super::matmul::linear;
+use crate::autograd::{Flow, Op, Saved};
+use crate::dtype::DType;
+use crate::engine::Output;
+use crate::error::{Error, Result, ensure};
+use crate::storage::check_shape;
+use crate::tensor::Tensor;
+use kernels::Span;
+
+const NAME: &str = "lstm";
+
+/// The weights of one direction of one layer. Rows go by gate: input, forget, cell, output.
+#[derive(Clone, Debug)]
+pub struct LstmWeights {
+    /// `[4 * hidden, input]`
+    pub weight_ih: Tensor,
+    /// `[4 * hidden, hidden]`
+    pub weight_hh: Tensor,
+    /// `bias_ih` and `bias_hh`, each `[4 * hidden]`.
+    pub biases: Option<[Tensor; 2]>,
+}
+
+/// The op's inputs, in order.
+const X: usize = 0;
+const H0: usize = 1;
+const C0: usize = 2;
+const WEIGHT_IH: usize = 3;
+const WEIGHT_HH: usize = 4;
+const BIASES: [usize; 2] = [5, 6];
+
+/// Runs an LSTM over `input`, `[steps, batch, input]`, from the state `(h, c)`, each
+/// `[batch, hidden]`. Returns `h` after every step, `[steps, batch, hidden]`, and the final `c`.
+///
+/// With `reverse` it starts at the last step. Where `active`, `bool` `[steps, batch]`, is false,
+/// the state passes through unchanged. A span is evicted and rebuilt as a whole, so give a long
+/// sequence in pieces.
+#[track_caller]
+pub fn lstm_span(
+    input: &Tensor,
+    (h, c): (&Tensor, &Tensor),
+    weights: &LstmWeights,
+    active: Option<&Tensor>,
+    reverse: bool,
+) -> Result<(Tensor, Tensor)> {
+    let LstmWeights { weight_ih, weight_hh, biases } = weights;
+    let inputs: SmallVec<[&Tensor; 8]> =
+        [input, h, c, weight_ih, weight_hh].into_iter().chain(biases.iter().flatten()).collect();
+    let op = Op::new(NAME, &inputs)?;
+    let span = Span { reverse, tf32: input.device().tf32(), ..check(&inputs, active)? };
+    let Span { steps, batch, hidden, dtype, .. } = span;
+
+    let mut operands =
+        inputs.iter().map(|input| input.contiguous()).collect::<Result<SmallVec<[Tensor; 8]>>>()?;
+    if biases.is_none() {
+        let zeros = Tensor::zeros(&[], dtype, input.device())?.expand(&[4 * hidden])?;
+        operands.extend([zeros.clone(), zeros]);
+    }
+    operands.extend(active.cloned());
+    let shapes: [&[usize]; 4] = [
+        &[steps, batch, hidden],
+        &[batch, hidden],
+        &[steps - 1, batch, hidden],
+        &[steps, batch, 4 * hidden],
+    ];
+    let outputs = shapes.map(|shape| Output::contiguous(dtype, shape));
+    let kernel = span.forward().flops(span.flops(weight_ih.shape()[1] + hidden));
+    let [hs, c_last, c_inner, gates] =
+        kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
+
+    let mut outputs = [hs, c_last];
+    if op.is_tracked() {
+        let kept = Kept {
+            span,
+            inputs: (0..inputs.len()).map(|index| op.save_input(index, &operands[index])).collect(),
+            // One step's weight gradient reads only the state before it.
+            hs: (steps > 1).then(|| op.save(&outputs[0])),
+            insides: [&gates, &c_inner, &outputs[1]].map(|tensor| op.save(tensor)),
+            active: active.map(|active| op.save(active)),
+        };
+        op.finish_all(&mut outputs, move |flow| {
+            if flow.is_recorded() { kept.by_composing(flow) } else { kept.backward(flow) }
+        });
+    }
+    Ok(outputs.into())
+}
+
+fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
+    let (&[steps, batch, features], &[_, hidden]) = (inputs[X].shape(), inputs[WEIGHT_HH].shape())
+    else {
+        let (input, weight) = (inputs[X].shape(), inputs[WEIGHT_HH].shape());
+        return Err(Error::invalid(
+            NAME,
+            format!("the input {input:?} must have 3 axes, and weight_hh {weight:?} 2"),
+        ));
+    };
+    ensure!(
+        steps > 0 && features > 0 && hidden > 0,
+        NAME,
+        "it needs at least one step, one feature and one hidden unit"
+    );
+    inputs[X].expect_floats(NAME)?;
+    check_shape(NAME, &[steps, batch, 4 * hidden])?;
+    let (dtype, gates) = (inputs[X].dtype(), 4 * hidden);
+    let expected: [(&str, &[usize]); 6] = [
+        ("h", &[batch, hidden]),
+        ("c", &[batch, hidden]),
+        ("weight_ih", &[gates, features]),
+        ("weight_hh", &[gates, hidden]),
+        ("bias_ih", &[gates]),
+        ("bias_hh", &[gates]),
+    ];
+    for ((name, shape), given) in expected.into_iter().zip(&inputs[H0..]) {
+        let fits = given.shape() == shape && given.dtype() == dtype;
+        ensure!(
+            fits,
+            NAME,
+            "for the input {:?}, {name} must be {dtype} {shape:?}, not {given:?}",
+            inputs[X].shape()
+        );
+    }
+    if let Some(active) = active {
+        let fits = active.shape() == [steps, batch] && active.dtype() == DType::Bool;
+        ensure!(fits, NAME, "active must be bool [{steps}, {batch}], not {active:?}");
+    }
+    Ok(Span { steps, batch, hidden, dtype, masked: active.is_some(), reverse: false, tf32: false })
+}
+
+/// What the backward pass of a span reads.
+struct Kept {
+    span: Span,
+    inputs: Vec<Saved>,
+    hs: Option<Saved>,
+    /// The activated gates, `c` after every step but the last, and `c` after the last.
+    insides: [Saved; 3],
+    active: Option<Saved>,
+}
+
+impl Kept {
+    fn backward(&self, flow: &mut Flow<'_>) -> Result<()> {
+        let span @ Span { steps, batch, hidden, dtype, masked, .. } = self.span;
+        let read = self.insides.iter().chain([&self.inputs[C0], &self.inputs[WEIGHT_HH]]);
+        let mut operands =
+            read.map(|saved| flow.saved(saved)).collect::<Result<SmallVec<[Tensor; 8]>>>()?;
+        let weight_hh = operands[4].clone();
+        let shapes: [&[usize]; 2] = [&[steps, batch, hidden], &[batch, hidden]];
+        for (output, shape) in shapes.into_iter().enumerate() {
+            let zeros = || Tensor::zeros(&[], dtype, weight_hh.device())?.expand(shape);
+            operands.push(flow.gradient_of(output).map_or_else(zeros, Ok)?);
+        }
+        operands.extend(self.active.as_ref().map(|active| flow.saved(active)).transpose()?);
+        let carried_rows = if steps > 1 || masked { batch } else { 0 };
+        let shapes: [&[usize]; 3] =
+            [&[steps, batch, 4 * hidden], &[batch, hidden], &[carried_rows, hidden]];
+        let outputs = shapes.map(|shape| Output::contiguous(dtype, shape));
+        let kernel = span.backward().flops(span.flops(hidden));
+        let [d_gates, d_c0, d_carried] =
+            kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
+        drop(operands);
+
+        let rows =
+            |tensor: &Tensor, start: usize, len: usize| tensor.narrow(0, start, len)?.flatten(0, 1);
+        let (first, all) = (rows(&d_gates, span.time(0), 1)?, rows(&d_gates, 0, steps)?);
+        flow.add(C0, d_c0)?;
+        if masked {
+            flow.add(H0, d_carried)?;
+        }
+        flow.add_product(H0, &first, &weight_hh)?;
+        if flow.wants(WEIGHT_HH) {
+            flow.add_product(WEIGHT_HH, &first.t()?, &flow.saved(&self.inputs[H0])?)?;
+            if let Some(hs) = &self.hs {
+                let (later, earlier) = if span.reverse { (0, 1) } else { (1, 0) };
+                flow.add_product(
+                    WEIGHT_HH,
+                    &rows(&d_gates, later, steps - 1)?.t()?,
+                    &rows(&flow.saved(hs)?, earlier, steps - 1)?,
+                )?;
+            }
+        }
+        if flow.wants(WEIGHT_IH) {
+            flow.add_product(
+                WEIGHT_IH,
+                &all.t()?,
+                &rows(&flow.saved(&self.inputs[X])?, 0, steps)?,
+            )?;
+        }
+        if flow.wants(X) {
+            flow.add_product(X, &all, &flow.saved(&self.inputs[WEIGHT_IH])?)?;
+        }
+        if BIASES.iter().any(|&bias| flow.wants(bias)) {
+            let total = all.sum(0)?;
+            BIASES.into_iter().try_for_each(|bias| flow.add(bias, total.clone()))?;
+        }
+        Ok(())
+    }
+
+    fn by_composing(&self, flow: &mut Flow<'_>) -> Result<()> {
+        let active = self.active.as_ref().map(|active| flow.saved(active)).transpose()?;
+        flow.add_by_composing(&self.inputs, |inputs| {
+            let projected = linear(&inputs[X], &inputs[WEIGHT_IH], inputs.get(BIASES[0]))?;
+            let (mut h, mut c, mut hs) = (inputs[H0].clone(), inputs[C0].clone(), Vec::new());
+            for time in (0..self.span.steps).map(|step| self.span.time(step) as isize) {
+                let gates = (projected.select(0, time)?
+                    + linear(&h, &inputs[WEIGHT_HH], inputs.get(BIASES[1])))?
+                .chunk(4, 1)?;
+                let mut next_c =
+                    ((gates[1].sigmoid()? * &c)? + gates[0].sigmoid()? * gates[2].tanh())?;
+                let mut next_h = (gates[3].sigmoid()? * next_c.tanh())?;
+                if let Some(active) = &active {
+                    let active = active.select(0, time)?.unsqueeze(1)?;
+                    (next_h, next_c) = (active.if_else(next_h, h)?, active.if_else(next_c, c)?);
+                }
+                (h, c) = (next_h, next_c);
+                hs.push(h.clone());
+            }
+            if self.span.reverse {
+                hs.reverse();
+            }
+            Ok(vec![Tensor::stack(&hs, 0)?, c])
+        })
+    }
+}

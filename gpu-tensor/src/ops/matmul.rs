@@ -1,0 +1,218 @@
+//! Matrix products.
+
+use smallvec::SmallVec;
+
+use super::arguments::Folded;
+use crate::autograd::Op;
+use crate::backend::{Fold, Matmul, Operand};
+use crate::engine::{Kernel, Output};
+use crate::error::{Error, Result, ensure};
+use crate::formula::formula;
+use crate::layout::{Dims, broadcast_shapes};
+use crate::scope;
+use crate::storage::check_shape;
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// The matrix product over the last two axes, whose other axes broadcast. A vector counts as
+    /// a row on the left and a column on the right, and its axis is then removed.
+    #[track_caller]
+    pub fn matmul(&self, other: &Self) -> Result<Self> {
+        let name = "matmul";
+        let _scope = scope::composite(name);
+        let (left, right) = (self.shape(), other.shape());
+        let mismatch = || {
+            Error::invalid(name, format!("the shapes {left:?} and {right:?} cannot be multiplied"))
+        };
+        let inner = right.get(right.len().saturating_sub(2));
+        if inner.is_none() || inner != left.last() {
+            return Err(mismatch());
+        }
+        ensure!(
+            self.dtype() == other.dtype(),
+            name,
+            "the types {} and {} differ",
+            self.dtype(),
+            other.dtype()
+        );
+
+        match (left, right) {
+            ([_, _], [_, _]) => multiply(self, other),
+            (_, [_]) => self.matmul(&other.unsqueeze(1)?)?.squeeze(-1),
+            ([_], _) => self.unsqueeze(0)?.matmul(other)?.squeeze(-2),
+            ([rows @ .., k], [_, n]) => {
+                multiply(&self.reshape(&[rows.iter().product(), *k])?, other)?
+                    .reshape(&[rows, &[*n]].concat())
+            }
+            ([left @ .., m, k], [right @ .., _, n]) => {
+                let batch = broadcast_shapes(left, right).ok_or_else(mismatch)?;
+                let batched = |matrices: &Self, rows: usize, columns: usize| {
+                    let expanded = matrices.expand(&[&batch[..], &[rows, columns]].concat())?;
+                    expanded.reshape(&[batch.iter().product(), rows, columns])
+                };
+                multiply(&batched(self, *m, *k)?, &batched(other, *k, *n)?)?
+                    .reshape(&[&batch[..], &[*m, *n]].concat())
+            }
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// This matrix plus `a · b`, in place if this is its storage's last tensor.
+    pub(crate) fn add_product(self, a: &Self, b: &Self) -> Result<Self> {
+        if scope::is_grad_enabled() || !suits_gemm(a, b) {
+            return self + a.matmul(b)?;
+        }
+        let output = Output::contiguous(self.dtype(), self.shape());
+        gemm(a, b, true).launch_over(
+            "matmul",
+            self,
+            &[&a.as_matrices()?, &b.as_matrices()?],
+            output,
+        )
+    }
+
+    /// The same values with rows or columns that a back end can step through.
+    fn as_matrices(&self) -> Result<Self> {
+        let mut axes = self.layout.axes().rev();
+        match (axes.next(), axes.next()) {
+            (Some((size, 1)), Some((_, leading))) | (Some((_, leading)), Some((size, 1)))
+                if leading >= size =>
+            {
+                Ok(self.untracked())
+            }
+            _ => self.untracked().contiguous(),
+        }
+    }
+}
+
+/// `input · weightᵀ + bias`, for `input` of `[..., in]`, `weight` of `[out, in]` and `bias` of `[out]`.
+#[track_caller]
+pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let name = "linear";
+    let _scope = scope::composite(name);
+    let (&[outputs, inputs], [rows @ .., features]) = (weight.shape(), input.shape()) else {
+        return Err(Error::invalid(
+            name,
+            format!(
+                "it takes [..., in] and [out, in], not {:?} and {:?}",
+                input.shape(),
+                weight.shape()
+            ),
+        ));
+    };
+    ensure!(
+        *features == inputs,
+        name,
+        "the input {:?} does not suit the weight {:?}",
+        input.shape(),
+        weight.shape()
+    );
+    if let Some(bias) = bias.map(Tensor::shape) {
+        ensure!(
+            bias == [outputs],
+            name,
+            "the bias {bias:?} does not suit the weight {:?}",
+            weight.shape()
+        );
+    }
+    let x = input.reshape(&[rows.iter().product(), inputs])?;
+    let operands: SmallVec<[&Tensor; 3]> = [&x, weight].into_iter().chain(bias).collect();
+    for dtype in operands.iter().map(|operand| operand.dtype()) {
+        ensure!(
+            dtype == weight.dtype(),
+            name,
+            "the weight is {}, but the input or the bias is {dtype}",
+            weight.dtype()
+        );
+    }
+
+    let op = Op::new(name, &operands)?;
+    let y = product(&x, &weight.t()?, bias)?;
+    let x = op.tracks(1).then(|| op.save_input(0, &x));
+    let weight = op.tracks(0).then(|| op.save_input(1, weight));
+    let y = op.finish(y, move |flow| {
+        let gradient = flow.gradient()?;
+        if let Some(x) = x.as_ref().filter(|_| flow.wants(1)) {
+            flow.add_product(1, &gradient.t()?, &flow.saved(x)?)?;
+        }
+        if let Some(weight) = weight.as_ref().filter(|_| flow.wants(0)) {
+            flow.add_product(0, &gradient, &flow.saved(weight)?)?;
+        }
+        flow.add(2, gradient)
+    })?;
+    y.reshape(&[rows, &[outputs]].concat())
+}
+
+/// Two matrices, or two batches of equally many.
+fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    let op = Op::new("matmul", &[a, b])?;
+    let y = product(a, b, None)?;
+    let saved_a = op.tracks(1).then(|| op.save_input(0, a));
+    let saved_b = op.tracks(0).then(|| op.save_input(1, b));
+    op.finish(y, move |flow| {
+        let gradient = flow.gradient()?;
+        if let Some(a) = saved_a.as_ref().filter(|_| flow.wants(1)) {
+            flow.add_product(1, &flow.saved(a)?.t()?, &gradient)?;
+        }
+        if let Some(b) = saved_b.as_ref().filter(|_| flow.wants(0)) {
+            flow.add_product(0, &gradient, &flow.saved(b)?.t()?)?;
+        }
+        Ok(())
+    })
+}
+
+/// `m`, `k` and `n`.
+fn sizes(a: &Tensor, b: &Tensor) -> [usize; 3] {
+    let last = a.rank() - 1;
+    [a.shape()[last - 1], a.shape()[last], b.shape()[last]]
+}
+
+/// Products with a vector are bound by memory, and gain more from inlining their operands.
+fn suits_gemm(a: &Tensor, b: &Tensor) -> bool {
+    a.dtype().is_float() && sizes(a, b).iter().all(|&size| size > 1)
+}
+
+/// `a · b + bias`, with no gradient.
+fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    let (name, [_, k, n], rank) = ("matmul", sizes(a, b), a.rank());
+    let mut shape: Dims = a.layout.shape.clone();
+    shape[rank - 1] = n;
+    check_shape(name, &shape)?;
+    if suits_gemm(a, b) {
+        let whole = |bias: &Tensor| bias.layout.offset == 0 && bias.is_contiguous();
+        let bias = bias
+            .map(|bias| if whole(bias) { Ok(bias.untracked()) } else { bias.copy() })
+            .transpose()?;
+        let matrices = [a.as_matrices()?, b.as_matrices()?];
+        let inputs: SmallVec<[&Tensor; 3]> = matrices.iter().chain(&bias).collect();
+        let [y] =
+            gemm(a, b, false).launch(name, &inputs, [Output::contiguous(a.dtype(), &shape)])?;
+        return Ok(y);
+    }
+    let times = formula!(|a, b| a * b);
+    let y = if k == 1 {
+        times.map(name, &[a, b], &[])?.contiguous()?
+    } else {
+        let folded =
+            Folded { mask: (0..=rank).map(|axis| axis == rank - 1).collect(), keep: false };
+        times.fold(name, Fold::Sum, &[&a.unsqueeze(-1)?, &b.unsqueeze(-3)?], &[], &folded)?[0]
+            .to_dtype(a.dtype())?
+    };
+    bias.map_or(Ok(y.clone()), |bias| y + bias)
+}
+
+/// A kernel on the sum so far if it accumulates, then `a` and `b`, then the bias if there is one.
+fn gemm(a: &Tensor, b: &Tensor, accumulate: bool) -> Kernel {
+    let (tf32, flops) = (a.device().tf32(), 2.0 * a.len() as f64 * sizes(a, b)[2] as f64);
+    let kernel = Kernel::new(move |launch| {
+        let inputs = &launch.inputs[usize::from(accumulate)..];
+        let [a, b, output] = &[&inputs[0], &inputs[1], &launch.outputs[0]].map(batch_of);
+        launch.backend.matmul(&Matmul { a, b, bias: inputs.get(2), output, accumulate, tf32 })
+    });
+    kernel.flops(flops)
+}
+
+/// A matrix as a batch of one.
+pub(super) fn batch_of(matrices: &Operand) -> Operand {
+    matrices.view(|layout| if layout.rank() == 2 { layout.unsqueeze(0) } else { layout.clone() })
+}

@@ -1,0 +1,25 @@
+//! The ops, one family a file, each with its shape rule, its forward pass and its gradient.
+
+mod arguments;
+mod cat;
+mod create;
+mod index;
+mod lstm;
+mod map;
+mod matmul;
+mod operators;
+mod pointwise;
+mod random;
+mod reduce;
+mod slice;
+mod softmax;
+mod view;
+
+pub use arguments::{Axes, KeepDim, Operand};
+
+/// Ops that do a layer's work in a few kernels. `gpu-nn` wraps them in the usual interfaces.
+pub mod fused {
+    pub use super::lstm::{LstmWeights, lstm_span};
+    pub use super::matmul::linear;
+    pub use super::softmax::cross_entropy;
+}

@@ -1,0 +1,100 @@
+//! Random tensors. Each is a pure function of a generator's state, so it can be drawn again.
+
+use std::f64::consts::TAU;
+use std::sync::LazyLock;
+
+use crate::autograd::Op;
+use crate::backend::Sample;
+use crate::device::Device;
+use crate::dtype::{DType, Scalar};
+use crate::engine::{Checked, Kernel, Output};
+use crate::error::{Result, ensure};
+use crate::formula::Formula;
+use crate::generator::{Generator, GeneratorState};
+use crate::storage::check_shape;
+use crate::tensor::Tensor;
+
+static UNIFORM: LazyLock<Formula> = LazyLock::new(|| Formula::new(|f| vec![f.uniforms()[0]]));
+
+/// Box and Muller's transform.
+static NORMAL: LazyLock<Formula> = LazyLock::new(|| {
+    Formula::new(|f| {
+        let [radius, angle] = f.uniforms();
+        vec![(-2.0 * (1.0 - radius).log()).sqrt() * (TAU * angle).cos()]
+    })
+});
+
+impl Generator {
+    /// Floats drawn uniformly from `[0, 1)`.
+    #[track_caller]
+    pub fn rand(&self, shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+        self.floats("rand", &UNIFORM, shape, dtype, device)
+    }
+
+    /// Floats drawn from the standard normal distribution.
+    #[track_caller]
+    pub fn randn(&self, shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+        self.floats("randn", &NORMAL, shape, dtype, device)
+    }
+
+    #[track_caller]
+    fn floats(
+        &self,
+        name: &'static str,
+        formula: &Formula,
+        shape: &[usize],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        ensure!(dtype.is_float(), name, "it draws floats, not {dtype}");
+        check_shape(name, shape)?;
+        let GeneratorState { seed, draws } = self.draw();
+        let key = [seed, draws].map(|word| Scalar::Int(word as i64));
+        formula.generate(name, shape, &key, dtype.arithmetic(), dtype, device)
+    }
+
+    /// Draws `samples` indices along the last axis, with replacement, in proportion to `weights`.
+    /// They need not sum to 1; a negative or non-finite one, or a row of zeros, is bad data.
+    #[track_caller]
+    pub fn multinomial(&self, weights: &Tensor, samples: usize) -> Result<Tensor> {
+        let name = "multinomial";
+        let _op = Op::new(name, &[&weights.untracked()])?;
+        weights.expect_floats(name)?;
+        let mut shape = weights.layout.shape.clone();
+        let columns = shape.pop().unwrap_or(0);
+        ensure!(columns > 0, name, "the shape {:?} has nothing to choose from", weights.shape());
+        let rows = shape.iter().product();
+        shape.push(samples);
+        check_shape(name, &shape)?;
+
+        let weights = weights.contiguous()?.reshape(&[rows, columns])?;
+        let GeneratorState { seed, draws: draw } = self.draw();
+        let kernel = Kernel::new(move |launch| {
+            let (weights, output, check) = (&launch.inputs[0], &launch.outputs[0], launch.check);
+            launch.backend.sample(&Sample { weights, output, seed, draw, check })
+        });
+        let output = Output::contiguous(DType::I64, &[rows, samples]);
+        let [drawn] = kernel.checking(Checked::Weights).launch(name, &[&weights], [output])?;
+        drawn.reshape(&shape)
+    }
+}
+
+impl Tensor {
+    /// [`Generator::rand`] with the device's generator.
+    #[track_caller]
+    pub fn rand(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+        device.generator().rand(shape, dtype, device)
+    }
+
+    /// [`Generator::randn`] with the device's generator.
+    #[track_caller]
+    pub fn randn(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
+        device.generator().randn(shape, dtype, device)
+    }
+
+    /// [`Generator::multinomial`] with the device's generator.
+    #[track_caller]
+    pub fn multinomial(&self, samples: usize) -> Result<Self> {
+        self.device().generator().multinomial(self, samples)
+    }
+}

@@ -1,0 +1,206 @@
+//! Reductions.
+
+use smallvec::SmallVec;
+
+use super::Axes;
+use super::arguments::Folded;
+use super::map::{Wanted, common_shape};
+use super::pointwise::identity;
+use crate::autograd::Op;
+use crate::backend::Fold;
+use crate::dtype::{DType, Scalar};
+use crate::engine::{Output, Pointwise, Read, Reduction, Work};
+use crate::error::{Result, ensure};
+use crate::formula::{Formula, formula};
+use crate::layout::{Dims, Layout};
+use crate::scope;
+use crate::storage::{Tensors, common_device, record};
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// The sum over `axes`. Integers and booleans add up as `i64`.
+    #[track_caller]
+    pub fn sum(&self, axes: impl Axes) -> Result<Self> {
+        self.sum_over(&self.folded("sum", &axes)?)
+    }
+
+    #[track_caller]
+    pub(crate) fn sum_over(&self, folded: &Folded) -> Result<Self> {
+        let op = Op::new("sum", &[self])?;
+        let sum = identity().fold("sum", Fold::Sum, &[self], &[], folded)?.swap_remove(0);
+        let kept = folded.kept_shape(self.shape());
+        op.finish(sum, move |flow| {
+            let gradient = flow.gradient()?.reshape(&kept)?.expand(flow.input_shape(0))?;
+            flow.add(0, gradient)
+        })
+    }
+
+    /// Undoes a broadcast from `shape`, by summing.
+    pub(crate) fn sum_to(&self, shape: &[usize]) -> Result<Self> {
+        if shape.iter().product::<usize>() == self.len() {
+            return self.reshape(shape);
+        }
+        let added = self.rank() - shape.len();
+        let mask = (0..self.rank()).map(|axis| axis < added || shape[axis - added] == 1).collect();
+        self.sum_over(&Folded { mask, keep: true })?.reshape(shape)
+    }
+
+    /// The mean of floats over `axes`.
+    #[track_caller]
+    pub fn mean(&self, axes: impl Axes) -> Result<Self> {
+        let name = "mean";
+        let _scope = scope::composite(name);
+        self.expect_floats(name)?;
+        let folded = self.folded(name, &axes)?;
+        self.sum_over(&folded)? / folded.count(self.shape()) as f64
+    }
+
+    /// The largest over `axes`, or NaN if any is. Ties share the gradient equally.
+    #[track_caller]
+    pub fn max(&self, axes: impl Axes) -> Result<Self> {
+        self.extreme("max", Fold::Max, &self.folded("max", &axes)?)
+    }
+
+    /// The smallest over `axes`, or NaN if any is. Ties share the gradient equally.
+    #[track_caller]
+    pub fn min(&self, axes: impl Axes) -> Result<Self> {
+        self.extreme("min", Fold::Min, &self.folded("min", &axes)?)
+    }
+
+    #[track_caller]
+    pub(crate) fn extreme(&self, name: &'static str, fold: Fold, folded: &Folded) -> Result<Self> {
+        let op = Op::new(name, &[self])?;
+        ensure!(
+            folded.count(self.shape()) > 0,
+            name,
+            "an axis of {:?} that it reduces is empty",
+            self.shape()
+        );
+        let extreme =
+            identity().fold(name, fold, &[self], &[], folded)?[0].to_dtype(self.dtype())?;
+        let (x, y, folded) = (op.save(self), op.save(&extreme), folded.keeping());
+        op.finish(extreme, move |flow| {
+            let kept = folded.kept_shape(flow.input_shape(0));
+            let wins = flow.saved(&x)?.matches(&flow.saved(&y)?.reshape(&kept)?)?;
+            let share = (flow.gradient()?.reshape(&kept)? / wins.sum_over(&folded)?)?;
+            flow.add(0, wins.if_else(share, 0)?)
+        })
+    }
+
+    /// Whether each element is `other`, NaN included.
+    fn matches(&self, other: &Self) -> Result<Self> {
+        formula!(|x, y| x.eq(y) + x.ne(x)).map_as(
+            "eq",
+            &[self, other],
+            &[],
+            Wanted::dtype(DType::Bool),
+        )
+    }
+
+    /// The index of the first largest over `axes`, counted through them in row-major order.
+    #[track_caller]
+    pub fn argmax(&self, axes: impl Axes) -> Result<Self> {
+        self.first_extreme("argmax", Fold::Max, &axes)
+    }
+
+    /// The index of the first smallest over `axes`, counted through them in row-major order.
+    #[track_caller]
+    pub fn argmin(&self, axes: impl Axes) -> Result<Self> {
+        self.first_extreme("argmin", Fold::Min, &axes)
+    }
+
+    #[track_caller]
+    fn first_extreme(&self, name: &'static str, fold: Fold, axes: &impl Axes) -> Result<Self> {
+        let _op = Op::new(name, &[&self.untracked()])?;
+        let folded = self.folded(name, axes)?;
+        let wins = self.matches(&self.extreme(name, fold, &folded.keeping())?)?;
+        let sizes: Dims = self
+            .shape()
+            .iter()
+            .zip(&folded.mask)
+            .map(|(&size, &folded)| if folded { size } else { 1 })
+            .collect();
+        let places = Self::arange(folded.count(self.shape()), self.device())?.reshape(&sizes)?;
+        let place_if_wins = formula!(|wins, place; never| wins.select(place, never));
+        Ok(place_if_wins
+            .fold(name, Fold::Min, &[&wins, &places], &[i64::MAX.into()], &folded)?
+            .swap_remove(0))
+    }
+
+    /// Whether any element over `axes` is other than zero.
+    #[track_caller]
+    pub fn any(&self, axes: impl Axes) -> Result<Self> {
+        let _scope = scope::composite("any");
+        self.to_dtype(DType::Bool)?.sum_over(&self.folded("any", &axes)?)?.gt(0)
+    }
+
+    /// Whether every element over `axes` is other than zero.
+    #[track_caller]
+    pub fn all(&self, axes: impl Axes) -> Result<Self> {
+        let _scope = scope::composite("all");
+        self.logical_not()?.sum_over(&self.folded("all", &axes)?)?.eq(0)
+    }
+}
+
+impl Formula {
+    /// Folds each output over axes of the shape that `inputs` broadcast to, in one pass, with no
+    /// gradient. `Max` and `Min` need something to fold. Sums and products of integers are `i64`.
+    #[track_caller]
+    pub(crate) fn fold(
+        &self,
+        name: &'static str,
+        fold: Fold,
+        inputs: &[&Tensor],
+        scalars: &[Scalar],
+        folded: &Folded,
+    ) -> Result<Tensors> {
+        let device = common_device(name, inputs)?;
+        let (pointwise, _) = self.bind(name, inputs, scalars)?;
+        let widen = !pointwise.arithmetic.is_float() && matches!(fold, Fold::Sum | Fold::Product);
+        let dtype = if widen { DType::I64 } else { pointwise.arithmetic };
+        let (shape, in_memory) = common_shape(name, inputs)?;
+
+        // The order of folding follows from the operands as the program gave them, so it is the
+        // same whatever is later inlined into them.
+        let (gone, mut order): (Dims, Dims) =
+            in_memory.iter().copied().partition(|&axis| folded.mask[axis]);
+        let kept = order.len();
+        order.extend(gone);
+        let along_memory =
+            in_memory.iter().rfind(|&&axis| shape[axis] > 1).is_none_or(|&axis| folded.mask[axis]);
+        let mut layout = Layout::dense(&folded.kept_shape(&shape), &order);
+        if !folded.keep {
+            layout = layout
+                .permute(&(0..shape.len()).filter(|&axis| !folded.mask[axis]).collect::<Dims>());
+        }
+
+        let results: Tensors = if folded.count(&shape) == 0 {
+            let neutral = Tensor::full(&[layout.len()], fold == Fold::Product, dtype, device)?;
+            SmallVec::from_elem(neutral, self.outputs())
+        } else {
+            let nested = |input: &&Tensor| Read {
+                value: Some(input.storage.value),
+                layout: input.layout.broadcast(&shape).permute(&order),
+            };
+            let reduction = Reduction {
+                fold,
+                shape: order.iter().map(|&axis| shape[axis]).collect(),
+                kept,
+                along_memory,
+            };
+            let work = Work::Reduce(Pointwise { arithmetic: dtype, ..pointwise }, reduction);
+            let outputs: SmallVec<[Output; 1]> =
+                SmallVec::from_elem(Output::contiguous(dtype, &[layout.len()]), self.outputs());
+            let results = record(
+                device,
+                scope::tag(name),
+                work,
+                inputs.iter().map(nested).collect(),
+                &outputs,
+            )?;
+            results[0].realize()?;
+            results
+        };
+        Ok(results.iter().map(|result| result.with_layout(layout.clone())).collect())
+    }
+}

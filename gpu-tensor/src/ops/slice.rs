@@ -1,0 +1,142 @@
+//! Views of part of a tensor.
+
+use std::ops::{Bound, RangeBounds};
+
+use crate::autograd::Op;
+use crate::engine::{Kernel, Output};
+use crate::error::{Result, ensure};
+use crate::formula::formula;
+use crate::layout::Layout;
+use crate::scope;
+use crate::tensor::Tensor;
+
+/// `len` indices of one axis, from `start`, `step` apart.
+#[derive(Clone, Copy, Debug)]
+struct Slice {
+    axis: usize,
+    start: usize,
+    len: usize,
+    step: usize,
+}
+
+impl Slice {
+    fn of(self, layout: &Layout) -> Layout {
+        layout.slice(self.axis, self.start, self.len, self.step)
+    }
+}
+
+impl Tensor {
+    /// `len` indices of `axis`, from `start`.
+    #[track_caller]
+    pub fn narrow(&self, axis: isize, start: usize, len: usize) -> Result<Self> {
+        let _scope = scope::composite("narrow");
+        self.slice(axis, start..start.saturating_add(len), 1)
+    }
+
+    /// Every `step`-th index of `axis` in `range`, which must lie within the axis.
+    #[track_caller]
+    pub fn slice(&self, axis: isize, range: impl RangeBounds<usize>, step: usize) -> Result<Self> {
+        let name = scope::tag("slice").label;
+        let index = self.axis(name, axis)?;
+        let size = self.shape()[index];
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => size,
+        };
+        ensure!(
+            start <= end && end <= size,
+            name,
+            "{start}..{end} is out of range for axis {axis} of {:?}",
+            self.shape()
+        );
+        ensure!(step > 0, name, "the step must be 1 or more");
+        self.sliced(Slice { axis: index, start, len: (end - start).div_ceil(step), step })
+    }
+
+    /// One index of `axis`, which is removed. A negative index counts from the end.
+    #[track_caller]
+    pub fn select(&self, axis: isize, index: isize) -> Result<Self> {
+        let name = "select";
+        let _scope = scope::composite(name);
+        let size = self.shape()[self.axis(name, axis)?];
+        let start = if index < 0 { size.wrapping_add_signed(index) } else { index as usize };
+        ensure!(
+            start < size,
+            name,
+            "index {index} is out of range for axis {axis} of {:?}",
+            self.shape()
+        );
+        self.narrow(axis, start, 1)?.squeeze(axis)
+    }
+
+    /// Consecutive parts of `axis` with these sizes, which must add up to it.
+    #[track_caller]
+    pub fn split(&self, sizes: &[usize], axis: isize) -> Result<Vec<Self>> {
+        let name = "split";
+        let _scope = scope::composite(name);
+        let total = sizes.iter().try_fold(0usize, |total, &size| total.checked_add(size));
+        let whole = total == Some(self.shape()[self.axis(name, axis)?]);
+        ensure!(whole, name, "{sizes:?} do not add up to axis {axis} of {:?}", self.shape());
+        let starts = sizes.iter().scan(0, |end, &size| Some(std::mem::replace(end, *end + size)));
+        starts.zip(sizes).map(|(start, &size)| self.narrow(axis, start, size)).collect()
+    }
+
+    /// At most `count` parts of `axis`, all of one size but the last, which may be smaller.
+    #[track_caller]
+    pub fn chunk(&self, count: usize, axis: isize) -> Result<Vec<Self>> {
+        let name = "chunk";
+        let _scope = scope::composite(name);
+        ensure!(count > 0, name, "the count must be 1 or more");
+        let total = self.shape()[self.axis(name, axis)?];
+        let size = total.div_ceil(count).max(1);
+        (0..total.max(1))
+            .step_by(size)
+            .map(|start| self.narrow(axis, start, size.min(total - start)))
+            .collect()
+    }
+
+    /// Each index of `axis` in turn, with that axis removed.
+    #[track_caller]
+    pub fn unbind(&self, axis: isize) -> Result<Vec<Self>> {
+        let _scope = scope::composite("unbind");
+        (0..self.shape()[self.axis("unbind", axis)?])
+            .map(|index| self.select(axis, index as isize))
+            .collect()
+    }
+
+    #[track_caller]
+    fn sliced(&self, slice: Slice) -> Result<Self> {
+        if slice.len == self.shape()[slice.axis] {
+            return Ok(self.unchanged());
+        }
+        Op::new("slice", &[self])?.finish(self.with_layout(slice.of(&self.layout)), move |flow| {
+            let gradient = flow.gradient()?;
+            flow.add_with(0, &gradient, |total| total.add_to_slice(slice, &gradient))
+        })
+    }
+
+    /// This with `part` added to a slice of it, in place if this is its storage's last tensor.
+    fn add_to_slice(self, slice: Slice, part: &Self) -> Result<Self> {
+        let name = "add_to_slice";
+        let op = Op::new(name, &[&self, part])?;
+        let dtype = self.dtype();
+        let output =
+            Output { dtype, layout: Layout::dense(self.shape(), &self.layout.memory_order()) };
+        let kernel = Kernel::new(move |launch| {
+            let window = launch.outputs[0].view(|whole| slice.of(whole));
+            let add = formula!(|a, b| a + b).program([dtype; 2], &[], dtype);
+            launch.backend.evaluate(&add, &[window.clone(), launch.inputs[1].clone()], &[window])
+        });
+        op.finish(kernel.launch_over(name, self, &[part], output)?, move |flow| {
+            let gradient = flow.gradient()?;
+            flow.add(1, gradient.sliced(slice)?)?;
+            flow.add(0, gradient)
+        })
+    }
+}

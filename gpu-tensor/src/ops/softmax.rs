@@ -1,0 +1,140 @@
+//! Softmax and cross-entropy.
+
+use super::KeepDim;
+use crate::autograd::Op;
+use crate::backend::{CrossEntropy, Rows};
+use crate::dtype::DType;
+use crate::engine::{Checked, Kernel, Launch, Output};
+use crate::error::{Result, ensure};
+use crate::formula::formula;
+use crate::layout::Layout;
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// Exponentials that sum to 1 along `axis`.
+    #[track_caller]
+    pub fn softmax(&self, axis: isize) -> Result<Self> {
+        self.normalized("softmax", axis, false)
+    }
+
+    /// The logarithm of [`Tensor::softmax`], computed without underflow.
+    #[track_caller]
+    pub fn log_softmax(&self, axis: isize) -> Result<Self> {
+        self.normalized("log_softmax", axis, true)
+    }
+
+    #[track_caller]
+    fn normalized(&self, name: &'static str, axis: isize, log: bool) -> Result<Self> {
+        let op = Op::new(name, &[self])?;
+        self.expect_floats(name)?;
+        let y = self.along_rows(name, axis, self.dtype(), move |launch, rows| {
+            launch.backend.softmax(rows, log)
+        })?;
+        let saved = op.save_output(0, &y);
+        op.finish(y, move |flow| {
+            let (y, gradient) = (flow.saved(&saved)?, flow.gradient()?);
+            let (formula, total) = match log {
+                true => (formula!(|y, g, total| g - y.exp() * total), gradient.sum(KeepDim(axis))?),
+                false => {
+                    (formula!(|y, g, total| y * (g - total)), (&gradient * &y)?.sum(KeepDim(axis))?)
+                }
+            };
+            flow.add(0, formula.map(name, &[&y, &gradient, &total], &[])?)
+        })
+    }
+
+    /// Runs a kernel on each line along `axis`, for a result of this shape, with no gradient.
+    pub(crate) fn along_rows(
+        &self,
+        name: &'static str,
+        axis: isize,
+        dtype: DType,
+        run: impl Fn(&mut Launch<'_>, &Rows<'_>) -> Result<()> + Send + 'static,
+    ) -> Result<Self> {
+        let (axis, last) = (self.axis(name, axis)?, self.rank() - 1);
+        let lines = self.with_layout(self.layout.transpose(axis, last)).contiguous()?;
+        let matrix = [lines.shape()[..last].iter().product(), lines.shape()[last]];
+        let kernel = Kernel::new(move |launch| {
+            let (input, output) = (&launch.inputs[0], &launch.outputs[0]);
+            run(launch, &Rows { input, output })
+        });
+        let [result] = kernel.launch(
+            name,
+            &[&lines.reshape(&matrix)?],
+            [Output::contiguous(dtype, &matrix)],
+        )?;
+        Ok(result.with_layout(Layout::contiguous(lines.shape()).transpose(axis, last)))
+    }
+}
+
+/// `-log_softmax(logits)[target]` for each row of `logits`, `[rows, classes]`, and each of the
+/// integer `targets`, `[rows]`.
+///
+/// A row whose target is `ignored` has no loss and no gradient. Any other target out of range is
+/// [bad data](crate::Error::BadData).
+#[track_caller]
+pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) -> Result<Tensor> {
+    let name = "cross_entropy";
+    let op = Op::new(name, &[logits, targets])?;
+    logits.expect_floats(name)?;
+    let fits = matches!((logits.shape(), targets.shape()), (&[rows, classes], &[count]) if rows == count && classes > 0);
+    ensure!(
+        fits,
+        name,
+        "it takes [rows, classes] and [rows], not {:?} and {:?}",
+        logits.shape(),
+        targets.shape()
+    );
+
+    let targets = targets.as_indices(name)?.contiguous()?;
+    let kernel = Kernel::new(move |launch| {
+        let ([logits, targets], [loss, max, log_sum]) = (launch.inputs(), launch.outputs());
+        let check = launch.check;
+        launch.backend.cross_entropy(&CrossEntropy {
+            logits,
+            targets,
+            ignored,
+            loss,
+            max,
+            log_sum,
+            check,
+        })
+    });
+    let outputs = [(); 3].map(|()| Output::contiguous(logits.dtype(), targets.shape()));
+    let [loss, max, log_sum] = kernel.checking(Checked::Class).launch(
+        name,
+        &[&logits.contiguous()?, &targets],
+        outputs,
+    )?;
+
+    let logits = op.save_input(0, logits);
+    let [targets, max, log_sum] = [targets, max, log_sum].map(|tensor| op.save(&tensor));
+    op.finish(loss, move |flow| {
+        let logits = flow.saved(&logits)?;
+        let column = |row_values: Tensor| row_values.unsqueeze(1)?.expand(logits.shape());
+        let (targets, gradient) = (column(flow.saved(&targets)?)?, column(flow.gradient()?)?);
+        let probabilities = if flow.is_recorded() {
+            logits.softmax(1)?
+        } else {
+            let (max, log_sum) = (column(flow.saved(&max)?)?, column(flow.saved(&log_sum)?)?);
+            formula!(|x, max, log_sum| (x - max - log_sum).exp()).map(
+                name,
+                &[&logits, &max, &log_sum],
+                &[],
+            )?
+        };
+        let is_target = targets.eq(Tensor::arange(logits.shape()[1], logits.device())?)?;
+        let gradient = formula!(|p, is_target, g| (p - is_target) * g).map(
+            name,
+            &[&probabilities, &is_target, &gradient],
+            &[],
+        )?;
+        flow.add(
+            0,
+            match ignored {
+                Some(ignored) => targets.eq(ignored)?.if_else(0, gradient)?,
+                None => gradient,
+            },
+        )
+    })
+}

@@ -7,6 +7,7 @@ mod index;
 mod lstm;
 mod map;
 mod matmul;
+mod normalize;
 mod operators;
 mod pointwise;
 mod random;
@@ -21,5 +22,6 @@ pub use arguments::{Axes, KeepDim, Operand};
 pub mod fused {
     pub use super::lstm::{LstmWeights, lstm_span};
     pub use super::matmul::linear;
+    pub use super::normalize::{Normalized, normalize, normalize_with};
     pub use super::softmax::cross_entropy;
 }

@@ -1,5 +1,6 @@
 //! The back end that computes nothing, so that a program's memory can be known without a GPU.
 
+use super::convolution::{Convolution, ConvolutionOperands};
 use super::{Backend, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample};
 use crate::error::Result;
 
@@ -23,6 +24,7 @@ impl Backend for DryRun {
         map(&Map<'_>);
         reduce(&Reduce<'_>);
         matmul(&Matmul<'_>);
+        convolve(&Convolution, &ConvolutionOperands<'_>);
         gather(&Indexed<'_>);
         scatter_add(&Indexed<'_>);
         softmax(&Rows<'_>, bool);

@@ -8,17 +8,20 @@
 //! operation is called with an empty output or an empty input.
 
 pub(crate) mod axes;
+pub(crate) mod convolution;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod dry_run;
 pub(crate) mod philox;
 pub(crate) mod program;
+mod unfolded;
 
 use crate::dtype::{DType, Scalar};
 use crate::error::Result;
 use crate::layout::Layout;
 use axes::Axes;
-use program::Program;
+use convolution::{Convolution, ConvolutionOperands};
+use program::{Binary, Operation, Program};
 
 /// A strided window on a block.
 #[derive(Clone, Debug)]
@@ -182,6 +185,7 @@ pub(crate) trait Backend: Send {
     fn map(&mut self, map: &Map<'_>) -> Result<()>;
     fn reduce(&mut self, reduce: &Reduce<'_>) -> Result<()>;
     fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()>;
+    fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()>;
     /// Copies from `sparse` to `dense`.
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()>;
     /// Adds `dense` to `sparse`, in order along the axis. Never `Bool`.
@@ -223,6 +227,15 @@ impl dyn Backend + '_ {
             std::slice::from_ref(from),
             std::slice::from_ref(to),
         )
+    }
+
+    /// `to += from`, for operands of one shape and type.
+    pub fn add(&mut self, from: &Operand, to: &Operand) -> Result<()> {
+        let mut program = Program::default();
+        let [a, b] = [0, 1].map(|input| program.push(Operation::Load(input), to.dtype));
+        let sum = program.push(Operation::Binary(Binary::Add, a, b), to.dtype);
+        program.output(sum, to.dtype);
+        self.evaluate(&program, &[to.clone(), from.clone()], std::slice::from_ref(to))
     }
 
     pub fn fill(&mut self, value: Scalar, to: &Operand) -> Result<()> {

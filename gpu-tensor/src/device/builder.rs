@@ -29,6 +29,7 @@ pub struct DeviceBuilder {
     max_graph_ops: usize,
     threads: Option<usize>,
     guard_bytes: bool,
+    cudnn: bool,
 }
 
 impl DeviceBuilder {
@@ -42,6 +43,7 @@ impl DeviceBuilder {
             max_graph_ops: 8_000_000,
             threads: None,
             guard_bytes: false,
+            cudnn: true,
         }
     }
 
@@ -87,6 +89,12 @@ impl DeviceBuilder {
         Self { threads: Some(threads), ..self }
     }
 
+    /// Whether a GPU convolves with cuDNN 9, if that is installed. On by default. Without it,
+    /// convolutions are matrix products: slower, and in the same memory.
+    pub fn cudnn(self, cudnn: bool) -> Self {
+        Self { cudnn, ..self }
+    }
+
     /// Poisons fresh memory and surrounds each block with bytes that [`Device::check_guards`]
     /// verifies. It is slow, and meant for testing kernels.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
@@ -100,11 +108,14 @@ impl DeviceBuilder {
         ensure!(factor >= 0.0, "Device::open", "max_recompute is {factor}, and must be 0 or more");
         ensure!(self.threads != Some(0), "Device::open", "threads must be 1 or more");
         let mut no_gpu = None;
-        let cuda = match self.kind {
+        let mut cuda = match self.kind {
             Some(DeviceKind::Cuda(ordinal)) => Some(Cuda::new(ordinal)?),
             Some(_) => None,
             None => Cuda::new(0).map_err(|error| no_gpu = Some(error)).ok(),
         };
+        if let Some(cuda) = cuda.as_mut().filter(|_| !self.cudnn) {
+            cuda.forgo_cudnn();
+        }
         let found = if cuda.is_some() { DeviceKind::Cuda(0) } else { DeviceKind::Cpu };
         let kind = self.kind.unwrap_or(found);
 

@@ -4,6 +4,7 @@
 //! How work is cut into pieces that round differently depends on shapes alone. Threads only decide
 //! who runs each piece.
 
+mod convolution;
 mod fold;
 mod indexed;
 mod instructions;
@@ -22,10 +23,12 @@ mod stream;
 mod tests;
 mod workers;
 
+use super::convolution::{Convolution, ConvolutionOperands};
 use super::{
     Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
 };
 use crate::error::Result;
+pub(super) use convolution::needs as convolution_needs;
 use machine::Machines;
 use number::{with_float, with_number};
 use plan::Plan;
@@ -93,6 +96,10 @@ impl Backend for Cpu {
     fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()> {
         with_float!(matmul.output.dtype, T => matmul::run::<T>(&self.workers, matmul));
         self.launched()
+    }
+
+    fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()> {
+        super::unfolded::convolve(self, convolution, on)
     }
 
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod codegen;
+mod convolution;
 mod disk_cache;
 mod elementwise;
 mod indexed;
@@ -14,11 +15,14 @@ mod tests;
 
 use cuda_sys::{Context, DeviceBuffer, Stream};
 
+use super::convolution::{Convolution, ConvolutionOperands};
 use super::{
     Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
 };
 use crate::error::Result;
 use arguments::Arguments;
+use convolution::Cudnn;
+pub(super) use convolution::needs as convolution_needs;
 use kernels::Kernels;
 use matmul::Blas;
 use queue::Queue;
@@ -30,6 +34,7 @@ pub(crate) struct Cuda {
     queue: Queue,
     kernels: Kernels,
     blas: Blas,
+    cudnn: Cudnn,
     /// A `Fault`, as the kernels' prelude has it: three words.
     fault: DeviceBuffer,
     workspace: u64,
@@ -43,6 +48,7 @@ impl Cuda {
             queue: Queue::new(Stream::new(&context)?),
             kernels: Kernels::new(&context)?,
             blas: Blas::new(&context)?,
+            cudnn: Cudnn::NotLoaded,
             fault: DeviceBuffer::new(&context, size_of::<[i64; 3]>())?,
             workspace: 0,
         };
@@ -80,6 +86,10 @@ impl Backend for Cuda {
 
     fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()> {
         self.launch_matmul(matmul)
+    }
+
+    fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()> {
+        self.launch_convolution(convolution, on)
     }
 
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {

@@ -1,1 +1,72 @@
-//! Layers, losses and optimizers for gpu-tensor.
+//! Layers, losses and optimizers for [`gpu_tensor`].
+//!
+//! ```
+//! use gpu_nn::{Adam, Linear, Module, mse_loss};
+//! use gpu_tensor::{DType, Device, Result, Tensor};
+//!
+//! #[derive(Module)]
+//! struct Net {
+//!     hidden: Linear,
+//!     output: Linear,
+//! }
+//!
+//! impl Net {
+//!     fn forward(&self, x: &Tensor) -> Result<Tensor> {
+//!         self.output.forward(&self.hidden.forward(x)?.tanh()?)
+//!     }
+//! }
+//!
+//! let device = Device::cpu().budget("16MiB".parse()?).open()?;
+//! let net = Net { hidden: Linear::new(1, 16, &device)?, output: Linear::new(16, 1, &device)? };
+//! let mut adam = Adam::new(net.parameters(), 0.03)?;
+//!
+//! let x = Tensor::randn(&[64, 1], DType::F32, &device)?;
+//! let y = x.sin()?;
+//! for _ in 0..200 {
+//!     adam.step(mse_loss(&net.forward(&x)?, &y)?.backward()?)?;
+//! }
+//! assert!(mse_loss(&net.forward(&x)?, &y)?.item::<f32>()? < 0.01);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! Layouts, defaults, initialisation and parameter names follow PyTorch. `new` makes a layer or an
+//! optimizer with the defaults, and `builder` takes options, as in
+//! `Linear::builder(3, 5).bias(false).build(&device)`. Each layer is a shell over a function in
+//! [`functional`] that takes the weights as tensors.
+
+#![forbid(unsafe_code)]
+
+// The derive names this crate as its users do.
+extern crate self as gpu_nn;
+
+#[macro_use]
+mod macros;
+
+mod dropout;
+mod embedding;
+mod init;
+mod linear;
+mod loss;
+mod module;
+mod optim;
+mod recurrent;
+mod sequential;
+
+pub use dropout::Dropout;
+pub use embedding::{Embedding, EmbeddingBuilder};
+pub use gpu_nn_derive::Module;
+pub use gpu_tensor::Parameter;
+pub use linear::{Linear, LinearBuilder};
+pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
+pub use module::{Layer, Mode, Module, Visitor};
+pub use optim::{Adam, AdamBuilder, AdamW, Group, Optimizer, Sgd, SgdBuilder};
+pub use recurrent::{CellBuilder, Lstm, LstmCell, LstmState, RecurrentBuilder};
+pub use sequential::Sequential;
+
+/// The layers as functions that take their weights.
+pub mod functional {
+    pub use crate::dropout::dropout;
+    pub use crate::embedding::embedding;
+    pub use crate::recurrent::{RecurrentOptions, RecurrentWeights, lstm, lstm_cell};
+    pub use gpu_tensor::fused::linear;
+}

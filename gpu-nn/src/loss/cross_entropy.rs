@@ -1,0 +1,125 @@
+//! The loss of a classifier.
+
+use gpu_tensor::{DType, Purpose, Result, Tensor, attribute, fused};
+
+use super::Reduction;
+
+const NAME: &str = "cross_entropy";
+
+/// The mean of `-log_softmax(logits)[target]`, for `logits` of `[batch, classes, ...]` and integer
+/// `targets` of `[batch, ...]`. [`CrossEntropyLoss`] has the options.
+///
+/// A target out of range is [bad data](gpu_tensor::Error::BadData).
+#[track_caller]
+pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    CrossEntropyLoss::new().forward(logits, targets)
+}
+
+/// [`cross_entropy`] with options.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct CrossEntropyLoss {
+    reduction: Reduction,
+    ignore_index: Option<i64>,
+    weight: Option<Tensor>,
+    label_smoothing: f64,
+}
+
+impl CrossEntropyLoss {
+    /// The mean over all targets.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    setters! {
+        /// How the losses are combined. The mean is over the targets that are not ignored, each
+        /// counted by the weight of its class.
+        reduction: Reduction,
+        /// A target that has no loss and no gradient. By default there is none, whereas PyTorch
+        /// ignores -100.
+        ignore_index: i64,
+        /// A factor for each class, `[classes]`.
+        weight: Tensor,
+        /// The share of each target, from 0 to 1, that is spread evenly over all classes.
+        label_smoothing: f64,
+    }
+
+    /// The loss for `logits` of `[batch, classes, ...]` and `targets` of `[batch, ...]`, or for
+    /// `[classes]` and one target.
+    #[track_caller]
+    pub fn forward(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        attribute(Purpose::Activations, NAME, || {
+            let classes = self.check(logits, targets)?;
+            if logits.rank() == 2 {
+                return self.of_rows(logits, targets);
+            }
+            let rows = match logits.rank() as isize {
+                1 => logits.clone(),
+                rank => logits
+                    .permute(&[0].into_iter().chain(2..rank).chain([1]).collect::<Vec<_>>())?,
+            };
+            let count = targets.len();
+            let loss =
+                self.of_rows(&rows.reshape(&[count, classes])?, &targets.reshape(&[count])?)?;
+            if self.reduction == Reduction::None { loss.reshape(targets.shape()) } else { Ok(loss) }
+        })
+    }
+
+    /// Returns the number of classes.
+    fn check(&self, logits: &Tensor, targets: &Tensor) -> Result<usize> {
+        let classes = match (logits.shape(), targets.shape()) {
+            (&[classes], []) => classes,
+            ([batch, classes, rest @ ..], [count, others @ ..])
+                if (batch, rest) == (count, others) =>
+            {
+                *classes
+            }
+            _ => 0,
+        };
+        ensure!(
+            classes > 0,
+            NAME,
+            "it takes [batch, classes, ...] and [batch, ...], not {:?} and {:?}",
+            logits.shape(),
+            targets.shape()
+        );
+        let (smoothing, dtype) = (self.label_smoothing, logits.dtype());
+        let valid = (0.0..=1.0).contains(&smoothing);
+        ensure!(valid, NAME, "the label smoothing must be from 0 to 1, not {smoothing}");
+        if let Some(weight) = &self.weight {
+            let fits = weight.shape() == [classes] && weight.dtype() == dtype;
+            ensure!(fits, NAME, "the weight must be {dtype} [{classes}], not {weight:?}");
+        }
+        Ok(classes)
+    }
+
+    fn of_rows(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        let mut losses = fused::cross_entropy(logits, targets, self.ignore_index)?;
+        let counted =
+            self.ignore_index.map(|index| targets.to_dtype(DType::I64)?.ne(index)).transpose()?;
+        let unless_ignored = |values: Tensor| match &counted {
+            Some(counted) => counted.if_else(values, 0),
+            None => Ok(values),
+        };
+
+        // How much each row counts towards the mean.
+        let mut shares = counted.clone();
+        if let Some(weight) = &self.weight {
+            let weights = weight.index_select(0, &unless_ignored(targets.clone())?)?;
+            losses = (losses * &weights)?;
+            shares = Some(unless_ignored(weights)?);
+        }
+        if self.label_smoothing > 0.0 {
+            let mut logs = logits.log_softmax(1)?;
+            if let Some(weight) = &self.weight {
+                logs = (logs * weight)?;
+            }
+            let spread = (unless_ignored(logs.mean(1)?)? * self.label_smoothing)?;
+            losses = ((losses * (1.0 - self.label_smoothing))? - spread)?;
+        }
+        match shares.filter(|_| self.reduction == Reduction::Mean) {
+            Some(shares) => losses.sum(..)? / shares.sum(..),
+            None => self.reduction.apply(losses),
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! What the optimizers share: groups, state, and a step as one atomic update.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::OnceLock;
+
+use gpu_tensor::{
+    DType, Error, Formula, Gradients, Parameter, Purpose, Result, Role, Scalar, Tensor, Update,
+    attribute,
+};
+
+use super::Group;
+
+/// The names of an optimizer's calls, for errors and memory reports.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Calls {
+    pub new: &'static str,
+    pub step: &'static str,
+    pub add_group: &'static str,
+    pub set_learning_rate: &'static str,
+}
+
+/// What one kind of optimizer does to one parameter.
+#[derive(Debug)]
+pub(super) struct Rule {
+    /// Its inputs are the weight, the moments, the gradient and, if they are counted, the steps
+    /// taken so far. Its scalars are the learning rate, the weight decay and the settings. Its
+    /// outputs are the new weight and moments.
+    pub formula: Formula,
+    /// The names of the state that has the weight's shape. It starts as zeros.
+    pub moments: Vec<&'static str>,
+    pub counts_steps: bool,
+    pub settings: Vec<f64>,
+    pub weight_decay: f64,
+}
+
+#[derive(Debug)]
+struct State {
+    moments: Vec<Parameter>,
+    /// On the device, so that an update which bad data has suppressed does not count.
+    steps: Option<Parameter>,
+}
+
+#[derive(Debug)]
+pub(super) struct Stepper {
+    calls: Calls,
+    rule: Rule,
+    pub groups: Vec<Group>,
+    states: HashMap<Parameter, State>,
+}
+
+impl Stepper {
+    #[track_caller]
+    pub fn new(calls: Calls, rule: Rule, group: Group) -> Result<Self> {
+        check_not_negative(calls.new, "weight decay", rule.weight_decay)?;
+        ensure!(!group.parameters.is_empty(), calls.new, "there are no parameters to optimize");
+        let mut stepper = Self { calls, rule, groups: Vec::new(), states: HashMap::new() };
+        stepper.add_group(calls.new, group)?;
+        Ok(stepper)
+    }
+
+    #[track_caller]
+    pub fn add_group(&mut self, name: &'static str, mut group: Group) -> Result<()> {
+        check_not_negative(name, "learning rate", group.learning_rate)?;
+        check_not_negative(name, "weight decay", group.weight_decay.unwrap_or(0.0))?;
+        let mut seen = HashSet::new();
+        group.parameters.retain(|parameter| seen.insert(parameter.clone()));
+        for parameter in &group.parameters {
+            ensure!(parameter.role() == Role::Weight, name, "{parameter} is not a weight");
+            ensure!(
+                !self.states.contains_key(parameter),
+                name,
+                "{parameter} is in a group already"
+            );
+        }
+        let states = attribute(Purpose::OptimizerState, name, || {
+            group
+                .parameters
+                .iter()
+                .map(|weight| self.rule.state(weight))
+                .collect::<Result<Vec<_>>>()
+        })?;
+        self.states.extend(group.parameters.iter().cloned().zip(states));
+        self.groups.push(group);
+        Ok(())
+    }
+
+    #[track_caller]
+    pub fn set_learning_rate(&mut self, group: usize, learning_rate: f64) -> Result<()> {
+        let (name, count) = (self.calls.set_learning_rate, self.groups.len());
+        ensure!(group < count, name, "there is no group {group} among {count}");
+        check_not_negative(name, "learning rate", learning_rate)?;
+        self.groups[group].learning_rate = learning_rate;
+        Ok(())
+    }
+
+    pub fn named_state(&self) -> Vec<(String, Parameter)> {
+        let mut named = Vec::new();
+        for (index, weight) in self.groups.iter().flat_map(|group| &group.parameters).enumerate() {
+            let State { moments, steps } = &self.states[weight];
+            let steps = steps.iter().map(|steps| ("step", steps));
+            let parts = steps.chain(self.rule.moments.iter().copied().zip(moments));
+            named.extend(parts.map(|(name, part)| (format!("{index}.{name}"), part.clone())));
+        }
+        named
+    }
+
+    #[track_caller]
+    pub fn step(&self, gradients: Gradients) -> Result<()> {
+        attribute(Purpose::Gradients, self.calls.step, || self.update(gradients)?.commit())
+    }
+
+    /// The update ends up as the gradients' only holder, so one that is still a recipe is inlined
+    /// and never stored.
+    fn update(&self, mut gradients: Gradients) -> Result<Update<'static>> {
+        let (mut update, mut counters, mut is_empty) = (Update::new(), Vec::new(), true);
+        for group in &self.groups {
+            let shared =
+                [group.learning_rate, group.weight_decay.unwrap_or(self.rule.weight_decay)];
+            let scalars: Vec<Scalar> =
+                shared.iter().chain(&self.rule.settings).map(|&value| value.into()).collect();
+            for weight in group.parameters.iter().filter(|weight| !weight.is_frozen()) {
+                let Some(gradient) = gradients.remove(weight) else { continue };
+                let (State { moments, steps }, device) = (&self.states[weight], weight.device());
+                if moments.iter().chain(steps).any(|state| state.device() != device) {
+                    Parameter::move_all(moments.iter().chain(steps), &device)?;
+                }
+                let targets: Vec<_> = [weight].into_iter().chain(moments).collect();
+                let inputs = [gradient].into_iter().chain(steps.iter().map(Parameter::tensor));
+                update.apply(&self.rule.formula, &targets, inputs.collect(), &scalars)?;
+                counters.extend(steps);
+                is_empty = false;
+            }
+        }
+        if is_empty {
+            return Err(Error::invalid(self.calls.step, "none of its parameters has a gradient"));
+        }
+        // Last, because an entry reads the target of a later one at no cost.
+        for neighbours in counters.chunk_by(|a, b| a.device() == b.device()) {
+            for counters in neighbours.chunks(COUNTERS_PER_PASS) {
+                update.apply(increment(counters.len()), counters, Vec::new(), &[])?;
+            }
+        }
+        Ok(update)
+    }
+}
+
+impl Rule {
+    fn state(&self, weight: &Parameter) -> Result<State> {
+        let state = |zeros: Result<Tensor>| Parameter::with_role(zeros?, Role::OptimizerState);
+        let moments = self.moments.iter().map(|_| state(weight.tensor().zeros_like()));
+        let steps = || state(Tensor::zeros(&[], DType::I64, &weight.device()));
+        Ok(State {
+            moments: moments.collect::<Result<_>>()?,
+            steps: self.counts_steps.then(steps).transpose()?,
+        })
+    }
+}
+
+/// A launch for each step count would double the launches of a step.
+const COUNTERS_PER_PASS: usize = 16;
+
+/// The formula that adds 1 to each of `count` inputs.
+fn increment(count: usize) -> &'static Formula {
+    static FORMULAS: [OnceLock<Formula>; COUNTERS_PER_PASS] = [const { OnceLock::new() }; _];
+    FORMULAS[count - 1]
+        .get_or_init(|| Formula::new(|f| (0..count).map(|_| f.inputs::<1>()[0] + 1.0).collect()))
+}
+
+#[track_caller]
+pub(super) fn check_not_negative(name: &'static str, what: &str, value: f64) -> Result<()> {
+    let valid = value >= 0.0 && value.is_finite();
+    ensure!(valid, name, "the {what} must be finite and not negative, but is {value}");
+    Ok(())
+}
+
+/// Declares an optimizer around a [`Stepper`]. It must have a `builder(learning_rate)`.
+macro_rules! optimizer {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        pub struct $name(super::stepper::Stepper);
+
+        impl $name {
+            const CALLS: super::stepper::Calls = super::stepper::Calls {
+                new: concat!(stringify!($name), "::new"),
+                step: concat!(stringify!($name), "::step"),
+                add_group: concat!(stringify!($name), "::add_group"),
+                set_learning_rate: concat!(stringify!($name), "::set_learning_rate"),
+            };
+
+            /// An optimizer with PyTorch's defaults. Its state is allocated now.
+            #[track_caller]
+            pub fn new(
+                parameters: impl IntoIterator<Item = Parameter>,
+                learning_rate: f64,
+            ) -> Result<Self> {
+                Self::builder(learning_rate).build(parameters)
+            }
+
+            /// [`Optimizer::step`](crate::Optimizer::step), which then needs no import.
+            #[track_caller]
+            pub fn step(&mut self, gradients: gpu_tensor::Gradients) -> Result<()> {
+                self.0.step(gradients)
+            }
+        }
+
+        impl super::Optimizer for $name {
+            fn step(&mut self, gradients: gpu_tensor::Gradients) -> Result<()> {
+                self.0.step(gradients)
+            }
+
+            fn groups(&self) -> &[Group] {
+                &self.0.groups
+            }
+
+            fn add_group(&mut self, group: Group) -> Result<()> {
+                self.0.add_group(Self::CALLS.add_group, group)
+            }
+
+            fn set_group_learning_rate(&mut self, group: usize, learning_rate: f64) -> Result<()> {
+                self.0.set_learning_rate(group, learning_rate)
+            }
+
+            fn named_state(&self) -> Vec<(String, Parameter)> {
+                self.0.named_state()
+            }
+        }
+    };
+}

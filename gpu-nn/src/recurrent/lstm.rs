@@ -1,0 +1,179 @@
+//! Long short-term memory.
+
+use gpu_tensor::fused::lstm_span;
+use gpu_tensor::{Device, Purpose, Result, Tensor, attribute};
+
+use super::unroll::{Sequence, hidden_size, join};
+use super::{Cell, CellBuilder, RecurrentBuilder, RecurrentOptions, RecurrentWeights, Stack};
+use crate::Module;
+
+const GATES: usize = 4;
+
+/// What an LSTM carries from one step to the next. Both parts are `[batch, hidden]` for an
+/// [`LstmCell`], and `[layers * directions, batch, hidden]` for an [`Lstm`].
+#[derive(Clone, Debug)]
+pub struct LstmState {
+    /// The hidden state, which is also the output.
+    pub h: Tensor,
+    /// The cell state.
+    pub c: Tensor,
+}
+
+impl LstmState {
+    /// The same values with no history, which is where truncated backpropagation stops.
+    #[track_caller]
+    pub fn detach(&self) -> Result<Self> {
+        Ok(Self { h: self.h.detach()?, c: self.c.detach()? })
+    }
+}
+
+/// One LSTM step on `input`, `[batch, features]`, from `state` or from zeros.
+#[track_caller]
+pub fn lstm_cell(
+    input: &Tensor,
+    state: Option<&LstmState>,
+    weights: &RecurrentWeights,
+) -> Result<LstmState> {
+    let (name, shape) = ("lstm_cell", input.shape());
+    attribute(Purpose::Activations, name, || {
+        ensure!(shape.len() == 2, name, "the input must be [batch, features], not {shape:?}");
+        let (hidden, zeros) = (hidden_size(name, input, weights)?, &mut None);
+        let state = match state {
+            Some(LstmState { h, c }) => (h, c),
+            None => {
+                let zeros = zeros.insert(Tensor::zeros(
+                    &[shape[0], hidden],
+                    input.dtype(),
+                    input.device(),
+                )?);
+                (&*zeros, &*zeros)
+            }
+        };
+        let (hs, c) = lstm_span(&input.unsqueeze(0)?, state, weights, None, false)?;
+        Ok(LstmState { h: hs.squeeze(0)?, c })
+    })
+}
+
+/// An LSTM over `input`, `[steps, batch, features]`, from `state` or from zeros. Returns the last
+/// layer's `h` at every step, `[steps, batch, directions * hidden]`, and the final state.
+///
+/// `weights` go by layer, and within one by direction. With `lengths`, one for each sequence, the
+/// steps past a sequence's end affect nothing and their outputs are zero.
+#[track_caller]
+pub fn lstm(
+    input: &Tensor,
+    lengths: Option<&[usize]>,
+    state: Option<&LstmState>,
+    weights: &[RecurrentWeights],
+    options: RecurrentOptions,
+) -> Result<(Tensor, LstmState)> {
+    let name = "lstm";
+    attribute(Purpose::Activations, name, || {
+        let sequence = Sequence::new(name, input, weights, options)?;
+        let h = sequence.initial("h", state.map(|state| &state.h))?;
+        let c = sequence.initial("c", state.map(|state| &state.c))?;
+        let mut states: Vec<_> = h.into_iter().zip(c).collect();
+        let output = sequence.unroll(lengths, &mut states, |span, (h, c)| {
+            let state = (&h.squeeze(0)?, &c.squeeze(0)?);
+            let (hs, last_c) =
+                lstm_span(span.input, state, span.weights, span.active, span.reverse)?;
+            (*h, *c) = (span.last(&hs)?, last_c.unsqueeze(0)?);
+            Ok(hs)
+        })?;
+        let (h, c) = states.into_iter().unzip();
+        Ok((output, LstmState { h: join(h)?, c: join(c)? }))
+    })
+}
+
+/// One step of an LSTM.
+#[derive(Clone, Debug, Module)]
+pub struct LstmCell(#[module(rename = "")] Cell);
+
+impl LstmCell {
+    /// A cell from `inputs` features to `hidden`.
+    #[track_caller]
+    pub fn new(inputs: usize, hidden: usize, device: &Device) -> Result<Self> {
+        Self::builder(inputs, hidden).build(device)
+    }
+
+    /// [`LstmCell::new`] with options.
+    pub fn builder(inputs: usize, hidden: usize) -> CellBuilder<Self> {
+        CellBuilder::new(inputs, hidden)
+    }
+
+    /// The state after `input`, `[batch, inputs]`, from `state` or from zeros.
+    #[track_caller]
+    pub fn forward(&self, input: &Tensor, state: Option<&LstmState>) -> Result<LstmState> {
+        attribute(Purpose::Activations, "LstmCell::forward", || {
+            lstm_cell(input, state, &self.0.weights())
+        })
+    }
+}
+
+impl CellBuilder<LstmCell> {
+    /// Makes the cell, with weights drawn from the device's generator.
+    #[track_caller]
+    pub fn build(self, device: &Device) -> Result<LstmCell> {
+        self.cell("LstmCell::new", GATES, device).map(LstmCell)
+    }
+}
+
+/// An LSTM over whole sequences.
+#[derive(Clone, Debug, Module)]
+pub struct Lstm(#[module(rename = "")] Stack);
+
+impl Lstm {
+    /// One layer, in one direction, from `inputs` features to `hidden`.
+    #[track_caller]
+    pub fn new(inputs: usize, hidden: usize, device: &Device) -> Result<Self> {
+        Self::builder(inputs, hidden).build(device)
+    }
+
+    /// [`Lstm::new`] with options.
+    pub fn builder(inputs: usize, hidden: usize) -> RecurrentBuilder<Self> {
+        RecurrentBuilder::new(inputs, hidden)
+    }
+
+    /// Runs `input`, `[steps, batch, inputs]`, from `state` or from zeros. Returns the output,
+    /// `[steps, batch, directions * hidden]`, and the final state.
+    #[track_caller]
+    pub fn forward(
+        &self,
+        input: &Tensor,
+        state: Option<&LstmState>,
+    ) -> Result<(Tensor, LstmState)> {
+        self.run(input, None, state)
+    }
+
+    /// [`Lstm::forward`] for sequences of these lengths, in any order. Their padding reaches
+    /// neither the final state nor the reverse direction, and its outputs are zero.
+    #[track_caller]
+    pub fn forward_padded(
+        &self,
+        input: &Tensor,
+        lengths: &[usize],
+        state: Option<&LstmState>,
+    ) -> Result<(Tensor, LstmState)> {
+        self.run(input, Some(lengths), state)
+    }
+
+    #[track_caller]
+    fn run(
+        &self,
+        input: &Tensor,
+        lengths: Option<&[usize]>,
+        state: Option<&LstmState>,
+    ) -> Result<(Tensor, LstmState)> {
+        attribute(Purpose::Activations, "Lstm::forward", || {
+            lstm(input, lengths, state, &self.0.weights(), self.0.options())
+        })
+    }
+}
+
+impl RecurrentBuilder<Lstm> {
+    /// Makes the layer, with weights drawn from the device's generator.
+    #[track_caller]
+    pub fn build(self, device: &Device) -> Result<Lstm> {
+        self.stack("Lstm::new", GATES, device).map(Lstm)
+    }
+}

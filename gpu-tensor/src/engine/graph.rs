@@ -195,7 +195,7 @@ impl Engine {
 
     /// Separates a value from its recipe, which goes with its last output.
     pub(super) fn cut(&mut self, id: ValueId) {
-        self.unlist(id);
+        self.forget(id);
         let Some(source) = self.values[id].recipe.take() else { return };
         let recipe = &mut self.recipes[source];
         recipe.results.iter_mut().for_each(|(value, _)| _ = value.take_if(|value| *value == id));

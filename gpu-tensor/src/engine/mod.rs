@@ -11,7 +11,6 @@
 //! - [`write`]: changing parameters in place.
 //! - [`host`]: copies to and from the host, and faults.
 
-mod components;
 mod evict;
 mod fuse;
 mod graph;

@@ -155,6 +155,9 @@ impl Engine {
         self.note_run(id, locked);
         for &inlined in plan.iter().flat_map(|plan| &plan.inlined) {
             self.recipes[inlined].was_inlined = true;
+            if let Some(value) = self.recipes[inlined].results[0].0 {
+                self.leave_component(value);
+            }
         }
         self.install(id, destinations, tag);
         Ok(())

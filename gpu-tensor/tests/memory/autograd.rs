@@ -1,0 +1,97 @@
+//! What a backward pass computes, keeps and refuses.
+
+use gpu_tensor::{Backward, Error, Gradients, no_grad};
+
+use super::*;
+
+#[test]
+fn only_what_is_wanted_is_computed() -> Result<()> {
+    let device = cpu();
+    let (first, last, x) = (weight(8, &device)?, weight(8, &device)?, randn(&[4, 8], &device));
+    let launches = |wanted: &[&Parameter]| {
+        let loss = recur(&recur(&x, &first)?, &last)?.sum(..)?;
+        let before = device.activity().launches;
+        assert_eq!(Backward::of(&loss).wanting(wanted.iter().copied()).run()?.len(), wanted.len());
+        Ok::<_, Error>(device.activity().launches - before)
+    };
+    assert!(launches(&[&last])? + 2 <= launches(&[&first, &last])?);
+    Ok(())
+}
+
+#[test]
+fn seeds_several_outputs_and_tensors_on_the_way() -> Result<()> {
+    let device = cpu();
+    let x = floats(&[1.0, 2.0], &device).with_grad()?;
+    let doubled = (&x * 2.0)?;
+    let (squares, total) = (doubled.square()?, doubled.sum(..)?);
+    let pass = Backward::seeded(&squares, floats(&[1.0, 10.0], &device)).and(&total, None);
+    let gradients = pass.wanting([&x, &doubled]).run()?;
+    assert_eq!(values(gradients.get(&doubled).unwrap()), [5.0, 81.0]);
+    assert_eq!(values(gradients.get(&x).unwrap()), [10.0, 162.0]);
+    Ok(())
+}
+
+#[test]
+fn a_released_graph_cannot_be_walked_again_but_a_kept_one_can() -> Result<()> {
+    let x = floats(&[3.0], &cpu()).with_grad()?;
+    let loss = x.square()?;
+    assert_eq!(values(Backward::of(&loss).keep_graph(true).run()?.get(&x).unwrap()), [6.0]);
+    assert_eq!(values(loss.backward()?.get(&x).unwrap()), [6.0]);
+    assert!(matches!(loss.backward(), Err(Error::GraphReleased { op: "square", .. })));
+    Ok(())
+}
+
+#[test]
+fn mistakes_are_errors_and_never_a_missing_gradient() -> Result<()> {
+    let device = cpu();
+    let (plain, marked) = (floats(&[1.0, 2.0], &device), floats(&[1.0, 2.0], &device).with_grad()?);
+    let message = |result: Result<Gradients>| result.unwrap_err().to_string();
+    assert!(message(plain.sum(..)?.backward()).contains("nothing that needs a gradient"));
+    assert!(message(marked.exp()?.backward()).contains("needs a seed"));
+    assert!(
+        message(Backward::seeded(&marked.exp()?, floats(&[1.0], &device)).run())
+            .contains("does not match")
+    );
+    assert!(message(Backward::of(&marked.sum(..)?).wanting([&plain]).run()).contains("with_grad"));
+    Ok(())
+}
+
+#[test]
+fn no_grad_nests_and_holds_for_one_thread() -> Result<()> {
+    let x = floats(&[1.0], &cpu()).with_grad()?;
+    let tracked = || x.exp().unwrap().requires_grad() || x.contiguous().unwrap().requires_grad();
+    no_grad(|| {
+        assert!(!no_grad(tracked) && !tracked());
+        assert!(std::thread::scope(|scope| scope.spawn(tracked).join().unwrap()));
+    });
+    assert!(tracked());
+    Ok(())
+}
+
+#[test]
+fn gradients_flow_back_across_a_move_between_devices() -> Result<()> {
+    let (home, away) = (cpu(), cpu());
+    let w = Parameter::new(floats(&[1.0, 2.0], &home))?;
+    let gradients = w.tensor().to_device(&away)?.square()?.sum(..)?.backward()?;
+    let gradient = gradients.get(&w).unwrap();
+    assert_eq!((gradient.device(), values(gradient)), (&home, vec![2.0, 4.0]));
+    Ok(())
+}
+
+#[test]
+fn gradients_add_scale_split_and_have_a_norm() -> Result<()> {
+    let device = cpu();
+    let [a, b] = [3.0, 4.0].map(|start| Parameter::new(floats(&[start], &device)).unwrap());
+    let mut gradients = (a.tensor() * b.tensor())?.backward()?;
+    assert_eq!(gradients.norm()?.item::<f32>()?, 5.0);
+    gradients.add(a.tensor().square()?.backward()?)?;
+    gradients.scale(0.5)?;
+    let share = gradients.split_off([&b]);
+    assert_eq!(
+        [values(gradients.get(&a).unwrap()), values(share.get(&b).unwrap())],
+        [[5.0], [1.5]]
+    );
+    assert_eq!(gradients.iter().map(|(parameter, _)| parameter).collect::<Vec<_>>(), [&a]);
+    assert!(gradients.insert(&b, floats(&[1.0, 2.0], &device)).is_err());
+    Ok(())
+}

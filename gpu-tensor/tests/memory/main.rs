@@ -1,0 +1,60 @@
+//! The promises about memory: budgets, leaks, recovery, recomputation, fusion and updates.
+
+mod autograd;
+mod fusion;
+mod leaks;
+mod random_programs;
+mod recompute;
+mod recovery;
+mod updates;
+
+use gpu_tensor::{ByteSize, DType, Device, DeviceBuilder, Parameter, Result, Tensor, fused};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+fn cpu() -> Device {
+    Device::cpu().open().unwrap()
+}
+
+/// Opens a device with room for `bytes` beside its own workspace.
+fn with_room(builder: DeviceBuilder, bytes: usize) -> Device {
+    let device = builder.open().unwrap();
+    device.set_budget(Some(ByteSize(device.memory().workspace + bytes))).unwrap();
+    device
+}
+
+/// Live bytes, less the device's own.
+fn live(device: &Device) -> usize {
+    let memory = device.memory();
+    memory.live - memory.workspace
+}
+
+/// The peak, less the device's own bytes.
+fn peak(device: &Device) -> usize {
+    let memory = device.memory();
+    memory.peak_live - memory.workspace
+}
+
+/// A real tensor of normal numbers.
+#[track_caller]
+fn randn(shape: &[usize], device: &Device) -> Tensor {
+    Tensor::randn(shape, DType::F32, device).unwrap().detach().unwrap()
+}
+
+fn floats(values: &[f32], device: &Device) -> Tensor {
+    Tensor::from_slice(values, &[values.len()], device).unwrap()
+}
+
+fn values(tensor: &Tensor) -> Vec<f32> {
+    tensor.to_vec().unwrap()
+}
+
+/// A square weight that keeps activations near 1.
+fn weight(size: usize, device: &Device) -> Result<Parameter> {
+    Parameter::new((Tensor::randn(&[size, size], DType::F32, device)? / (size as f64).sqrt())?)
+}
+
+fn recur(state: &Tensor, weight: &Parameter) -> Result<Tensor> {
+    fused::linear(state, &weight.tensor(), None)?.tanh()
+}

@@ -186,6 +186,23 @@ impl Parameter {
         value.storage.owner.get_or_init(|| WeakParameter(Arc::downgrade(&self.0)));
     }
 
+    /// Replaces the value by a copy of what `rearrange` makes of it.
+    #[track_caller]
+    pub(crate) fn replace_with(
+        &self,
+        name: &'static str,
+        rearrange: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<()> {
+        let _scope = scope::composite(name);
+        let value = rearrange(&self.tensor().untracked())?;
+        let strides = value.layout.strides.clone();
+        let mut value = own_storage(value, self.0.tag)?;
+        // A copy forgets the strides along sizes of 1.
+        value.layout.strides = strides;
+        self.restore(value);
+        Ok(())
+    }
+
     /// Replaces the value by one that no other parameter has.
     pub(crate) fn restore(&self, value: Tensor) {
         self.claim(&value);

@@ -16,6 +16,8 @@ pub const MAP: &str = include_str!("map.cu");
 pub const REDUCE: &str = include_str!("reduce.cu");
 /// Gathering and scattering.
 pub const INDEXED: &str = concat!(include_str!("loops.cuh"), include_str!("indexed.cu"));
+/// Maxima and averages over windows, and their gradients.
+pub const POOL: &str = concat!(include_str!("loops.cuh"), include_str!("pool.cu"));
 /// Softmax and cross-entropy.
 pub const SOFTMAX: &str = include_str!("softmax.cu");
 /// Sampling in proportion to weights.

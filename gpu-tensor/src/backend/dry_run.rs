@@ -1,6 +1,7 @@
 //! The back end that computes nothing, so that a program's memory can be known without a GPU.
 
 use super::convolution::{Convolution, ConvolutionOperands};
+use super::pooling::Pool;
 use super::{Backend, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample};
 use crate::error::Result;
 
@@ -25,6 +26,7 @@ impl Backend for DryRun {
         reduce(&Reduce<'_>);
         matmul(&Matmul<'_>);
         convolve(&Convolution, &ConvolutionOperands<'_>);
+        pool(&Pool<'_>);
         gather(&Indexed<'_>);
         scatter_add(&Indexed<'_>);
         softmax(&Rows<'_>, bool);

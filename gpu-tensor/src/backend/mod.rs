@@ -13,6 +13,7 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod dry_run;
 pub(crate) mod philox;
+pub(crate) mod pooling;
 pub(crate) mod program;
 mod unfolded;
 
@@ -21,6 +22,7 @@ use crate::error::Result;
 use crate::layout::Layout;
 use axes::Axes;
 use convolution::{Convolution, ConvolutionOperands};
+use pooling::Pool;
 use program::{Binary, Operation, Program};
 
 /// A strided window on a block.
@@ -186,6 +188,7 @@ pub(crate) trait Backend: Send {
     fn reduce(&mut self, reduce: &Reduce<'_>) -> Result<()>;
     fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()>;
     fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()>;
+    fn pool(&mut self, pool: &Pool<'_>) -> Result<()>;
     /// Copies from `sparse` to `dense`.
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()>;
     /// Adds `dense` to `sparse`, in order along the axis. Never `Bool`.

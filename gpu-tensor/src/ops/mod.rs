@@ -3,6 +3,7 @@
 mod arguments;
 mod cat;
 mod create;
+mod image;
 mod index;
 mod lstm;
 mod map;
@@ -20,6 +21,10 @@ pub use arguments::{Axes, KeepDim, Operand};
 
 /// Ops that do a layer's work in a few kernels. `gpu-nn` wraps them in the usual interfaces.
 pub mod fused {
+    pub use super::image::{
+        ConvOptions, Padding, PerAxis, PoolOptions, adaptive_avg_pool, adaptive_max_pool, avg_pool,
+        conv, conv_transpose, max_pool,
+    };
     pub use super::lstm::{LstmWeights, lstm_span};
     pub use super::matmul::linear;
     pub use super::normalize::{Normalized, normalize, normalize_with};

@@ -15,6 +15,7 @@ mod matmul;
 mod memory;
 mod number;
 mod plan;
+mod pooling;
 mod reduce;
 mod rows;
 mod simd;
@@ -24,6 +25,7 @@ mod tests;
 mod workers;
 
 use super::convolution::{Convolution, ConvolutionOperands};
+use super::pooling::Pool;
 use super::{
     Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
 };
@@ -100,6 +102,11 @@ impl Backend for Cpu {
 
     fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()> {
         super::unfolded::convolve(self, convolution, on)
+    }
+
+    fn pool(&mut self, pool: &Pool<'_>) -> Result<()> {
+        with_float!(pool.x.dtype, T => pooling::run::<T>(&self.workers, pool));
+        self.launched()
     }
 
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {

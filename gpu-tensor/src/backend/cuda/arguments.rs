@@ -65,14 +65,24 @@ impl Arguments {
 
     /// A `Loops`.
     pub fn loops(&mut self, index: IndexType, axes: &Axes) -> &mut Self {
-        for &size in &axes.sizes {
+        self.divisors(index, axes.sizes.iter().copied())
+            .indices(index, axes.strides.iter().flatten().copied())
+    }
+
+    /// Fields of the type `Divisor`.
+    pub fn divisors(
+        &mut self,
+        index: IndexType,
+        sizes: impl IntoIterator<Item = usize>,
+    ) -> &mut Self {
+        for size in sizes {
             // Granlund and Montgomery's division by multiplication, for numbers below 2^31.
             let shift = size.next_power_of_two().ilog2() as usize;
             let multiplier =
                 if index == IndexType::U32 { (((1 << shift) - size) << 32) / size + 1 } else { 0 };
             self.indices(index, [size, multiplier, shift]);
         }
-        self.indices(index, axes.strides.iter().flatten().copied())
+        self
     }
 
     pub fn finish(&mut self) -> &[u32] {

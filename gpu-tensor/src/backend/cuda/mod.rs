@@ -8,6 +8,7 @@ mod elementwise;
 mod indexed;
 mod kernels;
 mod matmul;
+mod pooling;
 mod queue;
 mod rows;
 #[cfg(test)]
@@ -16,6 +17,7 @@ mod tests;
 use cuda_sys::{Context, DeviceBuffer, Stream};
 
 use super::convolution::{Convolution, ConvolutionOperands};
+use super::pooling::Pool;
 use super::{
     Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
 };
@@ -90,6 +92,10 @@ impl Backend for Cuda {
 
     fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()> {
         self.launch_convolution(convolution, on)
+    }
+
+    fn pool(&mut self, pool: &Pool<'_>) -> Result<()> {
+        self.launch_pool(pool)
     }
 
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {

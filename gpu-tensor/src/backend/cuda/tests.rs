@@ -101,6 +101,20 @@ fn nvrtc_compiles_reductions() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn nvrtc_compiles_pooling() {
+    for (number, (lanes, packed)) in [(4, 1), (4, 0), (1, 0), (4, 1)].into_iter().enumerate() {
+        let kernel = Written::new(gpu_kernels::POOL, "", FLOATS[number / 2])
+            .index(if number % 2 == 0 { IndexType::U32 } else { IndexType::U64 })
+            .constant("LANES", lanes)
+            .constant("PACKED", packed)
+            .constant("ADAPTIVE", number % 2)
+            .constant("WIDE_TAPS", number / 2);
+        compile_everywhere(&kernel.to_string(), WRITTEN_OPTIONS);
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn nvrtc_compiles_the_written_kernels() {
     // A family is compiled whole, whichever entry is asked for.
     let family = |source, dtype| Written::new(source, "", dtype);

@@ -174,6 +174,7 @@ impl Parameter {
 
     /// Taken before any device's engine, and several only in the order of [`Self::identity`].
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {
+        crate::device::reentry::refuse_if_confined();
         self.0.state.lock()
     }
 

@@ -60,11 +60,11 @@ impl Storage {
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        let mut engine = self.device.engine();
-        match self.original {
-            Some(_) => engine.unlock([self.value]),
-            None => engine.release_handle(self.value),
-        }
+        let (value, is_lock) = (self.value, self.original.is_some());
+        self.device.release(move |engine| match is_lock {
+            true => engine.unlock([value]),
+            false => engine.release_handle(value),
+        });
     }
 }
 

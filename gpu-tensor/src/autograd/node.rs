@@ -157,11 +157,13 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let last = self.device.0.graph_ops.fetch_sub(1, Ordering::Relaxed) == 1;
         if last || !self.recipes.is_empty() {
-            let mut engine = self.device.engine();
-            engine.end_lease(&self.recipes);
-            if last {
-                engine.begin_step();
-            }
+            let recipes = std::mem::take(&mut self.recipes);
+            self.device.release(move |engine| {
+                engine.end_lease(&recipes);
+                if last {
+                    engine.begin_step();
+                }
+            });
         }
     }
 }

@@ -30,6 +30,7 @@ impl Backend for DryRun {
         gather(&Indexed<'_>);
         scatter_add(&Indexed<'_>);
         softmax(&Rows<'_>, bool);
+        custom(&super::custom::Custom<'_>);
         cross_entropy(&CrossEntropy<'_>);
         sample(&Sample<'_>);
         cumsum(&Rows<'_>);

@@ -11,6 +11,7 @@ pub(crate) mod axes;
 pub(crate) mod convolution;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod custom;
 pub(crate) mod dry_run;
 pub(crate) mod philox;
 pub(crate) mod pooling;
@@ -195,6 +196,7 @@ pub(crate) trait Backend: Send {
     fn scatter_add(&mut self, indexed: &Indexed<'_>) -> Result<()>;
     /// `exp(x - max) / sum`, or its logarithm `(x - max) - log(sum)`.
     fn softmax(&mut self, rows: &Rows<'_>, log: bool) -> Result<()>;
+    fn custom(&mut self, custom: &custom::Custom<'_>) -> Result<()>;
     fn cross_entropy(&mut self, cross_entropy: &CrossEntropy<'_>) -> Result<()>;
     fn sample(&mut self, sample: &Sample<'_>) -> Result<()>;
     /// Running totals, of floats or `i64`.
@@ -209,6 +211,10 @@ pub(crate) trait Backend: Send {
 
     /// Says where the device's workspace lies now, since it can move like any block.
     fn bind_workspace(&mut self, _address: u64) {}
+    /// The stream, for foreign code that will queue work behind all work so far.
+    fn share_stream(&mut self) -> Option<cuda_sys::Stream> {
+        None
+    }
     fn counters(&self) -> Counters;
 }
 

@@ -1,6 +1,7 @@
 //! Devices: each owns an arena, a stream of work and a random generator.
 
 mod builder;
+pub(crate) mod reentry;
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -180,6 +181,7 @@ impl Device {
 
     /// No tensor of this device may be dropped on this thread while the guard lives.
     pub(crate) fn engine(&self) -> EngineGuard<'_> {
+        reentry::refuse_if_confined();
         EngineGuard(self.0.engine.lock())
     }
 }
@@ -222,9 +224,12 @@ impl DerefMut for EngineGuard<'_> {
 
 impl Drop for EngineGuard<'_> {
     fn drop(&mut self) {
-        if !self.0.discarded.is_empty() {
+        if !self.0.discarded.is_empty() || reentry::any_postponed() {
             let discarded = std::mem::take(&mut self.0.discarded);
-            MutexGuard::unlocked(&mut self.0, || drop(discarded));
+            MutexGuard::unlocked(&mut self.0, || {
+                drop(discarded);
+                reentry::run_postponed();
+            });
         }
     }
 }

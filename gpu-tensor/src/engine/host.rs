@@ -64,6 +64,13 @@ impl Engine {
         self.wait_if_unchecked()
     }
 
+    /// Keeps a value's block in place. The caller keeps the value from being evicted.
+    pub fn pin(&mut self, id: ValueId) -> Result<(gpu_alloc::Pin, Option<cuda_sys::Stream>)> {
+        self.realize(id)?;
+        let block = self.values[id].block.as_ref().expect("it has just been made real");
+        Ok((block.pin(), self.backend.share_stream()))
+    }
+
     /// The lines that have read values back, and how often.
     pub fn reads(&self) -> Vec<(Site, u64)> {
         self.host.reads.iter().map(|(&site, &count)| (site, count)).collect()

@@ -29,6 +29,8 @@ enum Destination {
     Reused(ValueId),
     /// Over its own bytes, which are still there from an earlier run.
     Existing(ValueId),
+    /// Into a block that is then freed, since its own bytes are still there and must not be risked.
+    Discarded(Block),
 }
 
 impl Engine {
@@ -129,7 +131,12 @@ impl Engine {
                 destinations.iter().any(|to| matches!(to, Destination::Reused(id) if *id == input))
             };
             let destination = if let Some(value) = value.filter(|&id| self.values[id].is_real()) {
-                Destination::Existing(value)
+                match &self.recipes[id].work {
+                    Work::Kernel(kernel) if !kernel.trusted => {
+                        Destination::Discarded(self.allocate(output.bytes(), tag)?)
+                    }
+                    _ => Destination::Existing(value),
+                }
             } else if let Some(input) =
                 self.reusable(id, index, plan.as_ref(), locked).find(|&id| !taken(id))
             {
@@ -233,7 +240,7 @@ impl Engine {
         let outputs = destinations.iter().zip(&recipe.results).map(|(destination, (_, output))| {
             let layout = output.layout.clone();
             match *destination {
-                Destination::New(ref block) => {
+                Destination::New(ref block) | Destination::Discarded(ref block) => {
                     Operand { base: hold.address(block), dtype: output.dtype, layout }
                 }
                 Destination::Reused(id) | Destination::Existing(id) => {
@@ -280,7 +287,7 @@ impl Engine {
         for (index, destination) in destinations.into_iter().enumerate() {
             let block = match destination {
                 Destination::New(block) => Some(block),
-                Destination::Existing(_) => None,
+                Destination::Existing(_) | Destination::Discarded(_) => None,
                 Destination::Reused(input) => {
                     lost_an_input |= self.values[input].recipe.is_none();
                     self.take_block(input).inspect(|block| block.retag(tag))

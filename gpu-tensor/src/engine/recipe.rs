@@ -79,13 +79,22 @@ pub(crate) struct Kernel {
     pub(super) base: Option<usize>,
     pub(super) checks: Option<Checked>,
     pub(super) replayable: bool,
+    pub(super) trusted: bool,
 }
 
 impl Kernel {
     /// `run` is skipped if every output is empty.
     pub fn new(run: impl Fn(&mut Launch<'_>) -> Result<()> + Send + 'static) -> Self {
         let run = Box::new(run);
-        Self { run, flops: 0.0, scratch_bytes: 0, base: None, checks: None, replayable: true }
+        Self {
+            run,
+            flops: 0.0,
+            scratch_bytes: 0,
+            base: None,
+            checks: None,
+            replayable: true,
+            trusted: true,
+        }
     }
 
     /// Its arithmetic, which with its bytes is what recomputing it is taken to cost.
@@ -106,6 +115,11 @@ impl Kernel {
     /// Asks for [`Launch::check`].
     pub fn checking(self, checked: Checked) -> Self {
         Self { checks: Some(checked), ..self }
+    }
+
+    /// Says that it may fail half way, so it must not be run over outputs that are still real.
+    pub fn untrusted(self) -> Self {
+        Self { trusted: false, ..self }
     }
 
     /// Whether it may run again to rebuild its outputs.

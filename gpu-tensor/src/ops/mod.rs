@@ -3,6 +3,7 @@
 mod arguments;
 mod cat;
 mod create;
+mod custom;
 mod image;
 mod index;
 mod lstm;
@@ -18,6 +19,7 @@ mod softmax;
 mod view;
 
 pub use arguments::{Axes, KeepDim, Operand};
+pub use custom::CustomKernel;
 
 /// Ops that do a layer's work in a few kernels. `gpu-nn` wraps them in the usual interfaces.
 pub mod fused {

@@ -5,6 +5,7 @@
 //! who runs each piece.
 
 mod convolution;
+mod custom;
 mod fold;
 mod indexed;
 mod instructions;
@@ -31,6 +32,7 @@ use super::{
 };
 use crate::error::Result;
 pub(super) use convolution::needs as convolution_needs;
+pub use custom::CpuCall;
 use machine::Machines;
 use number::{with_float, with_number};
 use plan::Plan;
@@ -124,6 +126,11 @@ impl Backend for Cpu {
     fn softmax(&mut self, rows: &Rows<'_>, log: bool) -> Result<()> {
         with_float!(rows.input.dtype, T => rows::softmax::<T>(&self.workers, rows, log));
         self.launched()
+    }
+
+    fn custom(&mut self, custom: &super::custom::Custom<'_>) -> Result<()> {
+        self.counters.launches += 1;
+        custom::run(custom)
     }
 
     fn cross_entropy(&mut self, cross_entropy: &CrossEntropy<'_>) -> Result<()> {

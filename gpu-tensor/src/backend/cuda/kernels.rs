@@ -92,10 +92,21 @@ impl Equivalent<(Code, Variant)> for Borrowed<'_> {
     }
 }
 
+/// Looks up a user's kernel without copying its source and entry.
+#[derive(Hash)]
+struct Named<'a>(&'a str, &'a str);
+
+impl Equivalent<(String, String)> for Named<'_> {
+    fn equivalent(&self, (source, entry): &(String, String)) -> bool {
+        self.0 == source && self.1 == entry
+    }
+}
+
 pub(super) struct Kernels {
     loader: Loader,
     generated: IndexMap<(Code, Variant), Function, FxBuildHasher>,
     written: IndexMap<Written, Function, FxBuildHasher>,
+    custom: IndexMap<(String, String), Function, FxBuildHasher>,
 }
 
 impl Kernels {
@@ -108,11 +119,16 @@ impl Kernels {
             compiler: Compiler::load_for(arch)?,
             disk: DiskCache::locate(),
         };
-        Ok(Self { loader, generated: IndexMap::default(), written: IndexMap::default() })
+        Ok(Self {
+            loader,
+            generated: IndexMap::default(),
+            written: IndexMap::default(),
+            custom: IndexMap::default(),
+        })
     }
 
     pub fn loaded(&self) -> u64 {
-        (self.generated.len() + self.written.len()) as u64
+        (self.generated.len() + self.written.len() + self.custom.len()) as u64
     }
 
     pub fn generated(&mut self, code: &Code, variant: Variant) -> Result<&Function> {
@@ -138,6 +154,17 @@ impl Kernels {
             }
         };
         Ok(&self.written[index])
+    }
+
+    pub fn custom(&mut self, source: &str, entry: &str) -> Result<&Function> {
+        let index = match self.custom.get_index_of(&Named(source, entry)) {
+            Some(index) => index,
+            None => {
+                let function = self.loader.load(source, entry, WRITTEN_OPTIONS)?;
+                self.custom.insert_full((source.into(), entry.into()), function).0
+            }
+        };
+        Ok(&self.custom[index])
     }
 }
 

@@ -3,6 +3,7 @@
 mod arguments;
 mod codegen;
 mod convolution;
+mod custom;
 mod disk_cache;
 mod elementwise;
 mod indexed;
@@ -25,6 +26,7 @@ use crate::error::Result;
 use arguments::Arguments;
 use convolution::Cudnn;
 pub(super) use convolution::needs as convolution_needs;
+pub use custom::{CudaCall, KernelArgument};
 use kernels::Kernels;
 use matmul::Blas;
 use queue::Queue;
@@ -110,6 +112,10 @@ impl Backend for Cuda {
         self.launch_softmax(if log { "log_softmax" } else { "softmax" }, rows, [0; 7])
     }
 
+    fn custom(&mut self, custom: &super::custom::Custom<'_>) -> Result<()> {
+        self.launch_custom(custom)
+    }
+
     fn cross_entropy(&mut self, cross_entropy: &CrossEntropy<'_>) -> Result<()> {
         self.launch_cross_entropy(cross_entropy)
     }
@@ -149,6 +155,10 @@ impl Backend for Cuda {
 
     fn bind_workspace(&mut self, address: u64) {
         self.workspace = address;
+    }
+
+    fn share_stream(&mut self) -> Option<Stream> {
+        Some(self.stream().clone())
     }
 
     fn counters(&self) -> Counters {

@@ -1,0 +1,115 @@
+//! Running a user's own kernel as an op.
+
+use crate::autograd::Op;
+use crate::backend::cpu::CpuCall;
+use crate::backend::cuda::CudaCall;
+use crate::backend::custom::{CpuBody, CudaBody, Custom};
+use crate::dtype::DType;
+use crate::engine::{Kernel, Output};
+use crate::error::{Error, Result, ensure};
+use crate::scope;
+use crate::storage::check_shape;
+use crate::tensor::Tensor;
+
+/// One call of a kernel of your own, with a body for the CPU, for CUDA, or for both.
+///
+/// It declares its outputs and its scratch, and the device allocates them, so it keeps to the
+/// budget, and a dry run counts it without running it. To give it a gradient, run it inside an
+/// [`Op`]; otherwise a backward pass that reaches it is an error.
+///
+/// A body runs while its device is locked. If it panics, or uses any tensor, parameter or device,
+/// the op returns an error and the device is unharmed. (Both unwind, so they end a program that
+/// is built with `panic = "abort"`.) It must not wait for another thread that uses the device.
+///
+/// ```
+/// # use gpu_tensor::{CustomKernel, DType, Device, Tensor};
+/// let x = Tensor::from_slice(&[1i64, 6, 255], &[3], &Device::cpu().open()?)?;
+/// let [ones] = CustomKernel::new("count_ones")
+///     .output(DType::U8, x.shape())
+///     .replayable(true)
+///     .cpu(|call| {
+///         let (x, ones) = (call.input::<i64>(0)?, call.output::<u8>(0)?);
+///         ones.iter_mut().zip(x).for_each(|(ones, x)| *ones = x.count_ones() as u8);
+///         Ok(())
+///     })
+///     .run(&[&x])?;
+/// assert_eq!(ones.to_vec::<u8>()?, [1, 2, 8]);
+/// # Ok::<(), gpu_tensor::Error>(())
+/// ```
+#[must_use = "a kernel does nothing until it is run"]
+pub struct CustomKernel {
+    name: &'static str,
+    outputs: Vec<(DType, Vec<usize>)>,
+    scratch_bytes: usize,
+    replayable: bool,
+    flops: u64,
+    cpu: Option<Box<CpuBody>>,
+    cuda: Option<Box<CudaBody>>,
+}
+
+impl CustomKernel {
+    /// A kernel that errors and memory reports call `name`.
+    pub fn new(name: &'static str) -> Self {
+        let (outputs, cpu, cuda) = (Vec::new(), None, None);
+        Self { name, outputs, scratch_bytes: 0, replayable: false, flops: 0, cpu, cuda }
+    }
+
+    /// Declares the next output.
+    pub fn output(mut self, dtype: DType, shape: &[usize]) -> Self {
+        self.outputs.push((dtype, shape.to_vec()));
+        self
+    }
+
+    /// Declares the bytes of memory that it needs only while it runs.
+    pub fn scratch(self, scratch_bytes: usize) -> Self {
+        Self { scratch_bytes, ..self }
+    }
+
+    /// Declares that it has no side effects, and always writes the same bits for the same inputs.
+    /// Its outputs can then be dropped to meet a budget, and the body run again. Off by default.
+    pub fn replayable(self, replayable: bool) -> Self {
+        Self { replayable, ..self }
+    }
+
+    /// Declares its arithmetic, so that cheaper results are dropped before its own.
+    pub fn flops(self, flops: u64) -> Self {
+        Self { flops, ..self }
+    }
+
+    /// Its body on the CPU.
+    pub fn cpu(self, body: impl Fn(&mut CpuCall<'_>) -> Result<()> + Send + 'static) -> Self {
+        Self { cpu: Some(Box::new(body)), ..self }
+    }
+
+    /// Its body on a GPU.
+    pub fn cuda(self, body: impl Fn(&mut CudaCall<'_>) -> Result<()> + Send + 'static) -> Self {
+        Self { cuda: Some(Box::new(body)), ..self }
+    }
+
+    /// Runs it on the device of `inputs`, which are made contiguous first, and returns its `N`
+    /// outputs. If they are all empty, no body runs.
+    #[track_caller]
+    pub fn run<const N: usize>(self, inputs: &[&Tensor]) -> Result<[Tensor; N]> {
+        let Self { name, outputs, scratch_bytes, replayable, flops, cpu, cuda } = self;
+        let op = Op::new(name, inputs)?;
+        ensure!(!outputs.is_empty(), name, "it declares no output");
+        ensure!(outputs.len() == N, name, "it declares {} outputs, not {N}", outputs.len());
+        outputs.iter().try_for_each(|(_, shape)| check_shape(name, shape))?;
+        let outputs = std::array::from_fn(|n| Output::contiguous(outputs[n].0, &outputs[n].1));
+        let inputs = inputs.iter().map(|input| input.contiguous()).collect::<Result<Vec<_>>>()?;
+
+        let tag = gpu_alloc::Tag { label: name, ..scope::tag(name) };
+        let kernel = Kernel::new(move |launch| {
+            let (inputs, outputs, scratch) = (launch.inputs, launch.outputs, launch.scratch);
+            let (cpu, cuda) = (cpu.as_deref(), cuda.as_deref());
+            launch.backend.custom(&Custom { tag, cpu, cuda, inputs, outputs, scratch })
+        });
+        let kernel = kernel.scratch(scratch_bytes).replayable(replayable).flops(flops as f64);
+        let mut results = kernel.untrusted().launch(name, &Vec::from_iter(&inputs), outputs)?;
+        op.finish_all(&mut results, move |_| {
+            let reason = "a backward pass reached it, but it has no gradient: give it one with Op";
+            Err(Error::Invalid { op: name, site: tag.site, reason: reason.into() })
+        });
+        Ok(results)
+    }
+}

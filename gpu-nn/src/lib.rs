@@ -48,8 +48,10 @@ mod init;
 mod linear;
 mod loss;
 mod module;
+mod norm;
 mod optim;
 mod recurrent;
+pub mod safetensors;
 mod sequential;
 
 pub use dropout::Dropout;
@@ -59,6 +61,10 @@ pub use gpu_tensor::Parameter;
 pub use linear::{Linear, LinearBuilder};
 pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
 pub use module::{Layer, Mode, Module, Visitor};
+pub use norm::{
+    BatchNorm, BatchNorm1d, BatchNorm2d, BatchNormBuilder, GroupNorm, GroupNormBuilder, LayerNorm,
+    LayerNormBuilder, RunningStatistics,
+};
 pub use optim::{Adam, AdamBuilder, AdamW, Group, Optimizer, Sgd, SgdBuilder};
 pub use recurrent::{CellBuilder, Lstm, LstmCell, LstmState, RecurrentBuilder};
 pub use sequential::Sequential;
@@ -67,6 +73,7 @@ pub use sequential::Sequential;
 pub mod functional {
     pub use crate::dropout::dropout;
     pub use crate::embedding::embedding;
+    pub use crate::norm::{Statistics, batch_norm, group_norm, layer_norm};
     pub use crate::recurrent::{RecurrentOptions, RecurrentWeights, lstm, lstm_cell};
     pub use gpu_tensor::fused::linear;
 }

@@ -22,17 +22,10 @@ impl Tensor {
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
-        let value = value.into();
-        ensure!(value.fits(dtype), "full", "{value} is out of range for {dtype}");
+        let (name, value) = (scope::tag("full").label, value.into());
+        ensure!(value.fits(dtype), name, "{value} is out of range for {dtype}");
         let value = if dtype == DType::Bool { (value.to_f64() != 0.0).into() } else { value };
-        formula!(|; value| value).generate(
-            "full",
-            shape,
-            &[value],
-            dtype.arithmetic(),
-            dtype,
-            device,
-        )
+        formula!(|; value| value).generate(name, shape, &[value], dtype.arithmetic(), dtype, device)
     }
 
     /// Zeros.

@@ -1,0 +1,13 @@
+//! Tests of the ops.
+//!
+//! To add an op, give it a row in `table.rs` and one in `fixtures.py`, and run that script. Every
+//! test in `checks.rs` then covers it. `OP_CASES=text` runs only the cases whose names hold `text`.
+
+mod array;
+mod case;
+mod checks;
+mod errors;
+mod large;
+mod random;
+mod runner;
+mod table;

@@ -1,0 +1,152 @@
+//! Text files as people save them, and their characters as tokens.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
+use gpu_tensor::ByteSize;
+
+use crate::error::{Error, Result};
+
+/// The contents of a text file.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Text {
+    /// With no byte order mark, and `\n` for every line end.
+    pub contents: String,
+    /// The name of the encoding that it was read in.
+    pub encoding: &'static str,
+}
+
+impl Text {
+    /// The largest file that [`Text::read`] takes. Its tokens take four times as much.
+    pub const MAX_SIZE: ByteSize = ByteSize(256 << 20);
+
+    /// Reads a file in the encoding that its byte order mark names; without one, as UTF-8 if it is
+    /// that, else as Windows-1252. An empty, binary, damaged or oversized file is an error.
+    pub fn read(path: &Path) -> Result<Self> {
+        let limit = Self::MAX_SIZE.0 as u64;
+        let unreadable = |error| Error::data(path, format!("cannot read it: {error}"));
+        let file = File::open(path).map_err(unreadable)?;
+        let mut size = file.metadata().map_err(unreadable)?.len();
+        let mut bytes = Vec::new();
+        if size <= limit {
+            // A pipe has no size until it has been read.
+            size = file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64;
+        }
+        if size > limit {
+            let reason = format!("it is over {}, the limit for text", Self::MAX_SIZE);
+            return Err(Error::data(path, reason));
+        }
+        Self::decode(&bytes).map_err(|reason| Error::data(path, reason))
+    }
+
+    fn decode(bytes: &[u8]) -> Result<Self, String> {
+        let unmarked = if is_mostly_utf8(bytes) { UTF_8 } else { WINDOWS_1252 };
+        let (decoded, encoding, damaged) = Encoding::decode(unmarked, bytes);
+        let (contents, encoding) =
+            (decoded.replace("\r\n", "\n").replace('\r', "\n"), encoding.name());
+        if contents.is_empty() {
+            return Err("it is empty".into());
+        }
+        // Real text has the odd bell or backspace. An eighth of random bytes are controls.
+        let controls = contents.chars().filter(|c| c.is_control() && !c.is_whitespace()).count();
+        if contents.contains('\0') || controls > contents.chars().count() / 20 {
+            return Err("it is not text: it holds binary data, or is in an encoding other than \
+                        UTF-8, Windows-1252 or UTF-16 with a byte order mark"
+                .into());
+        }
+        if damaged {
+            let intact = contents.split(char::REPLACEMENT_CHARACTER).next().unwrap_or_default();
+            let line = intact.matches('\n').count() + 1;
+            return Err(format!("line {line} is not valid {encoding}: it is damaged or cut short"));
+        }
+        Ok(Self { contents, encoding })
+    }
+}
+
+/// So that one bad byte in UTF-8 is reported, and does not turn every accent into two characters.
+fn is_mostly_utf8(bytes: &[u8]) -> bool {
+    let (mut good, mut bad) = (0, 0);
+    for chunk in bytes.utf8_chunks() {
+        good += chunk.valid().chars().filter(|c| !c.is_ascii()).count();
+        bad += usize::from(!chunk.invalid().is_empty());
+    }
+    good >= bad
+}
+
+/// The distinct characters of a text, numbered in their order in Unicode.
+#[derive(Clone, Debug)]
+pub struct Vocabulary(Vec<char>);
+
+impl Vocabulary {
+    /// The vocabulary of `text`, and the token of each of its characters.
+    pub fn encode(text: &str) -> (Self, Vec<i32>) {
+        let mut token_of = vec![None; char::MAX as usize + 1];
+        text.chars().for_each(|c| token_of[c as usize] = Some(0));
+        let characters: Vec<char> =
+            (char::MIN..=char::MAX).filter(|&c| token_of[c as usize].is_some()).collect();
+        characters.iter().zip(0..).for_each(|(&c, token)| token_of[c as usize] = Some(token));
+        (Self(characters), text.chars().filter_map(|c| token_of[c as usize]).collect())
+    }
+
+    /// The character of each token.
+    pub fn characters(&self) -> &[char] {
+        &self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const CLEAN: &str = "“Café” costs €3,\nnaïvely.\n";
+
+    fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
+        text.encode_utf16().flat_map(bytes).collect()
+    }
+
+    #[test]
+    fn every_encoding_and_line_end_gives_the_same_text() {
+        for line_end in ["\n", "\r\n", "\r"] {
+            let text = CLEAN.replace('\n', line_end);
+            let marked = format!("\u{feff}{text}");
+            for (bytes, encoding) in [
+                (text.as_bytes(), "UTF-8"),
+                (marked.as_bytes(), "UTF-8"),
+                (&utf16(&marked, u16::to_le_bytes), "UTF-16LE"),
+                (&utf16(&marked, u16::to_be_bytes), "UTF-16BE"),
+                (&WINDOWS_1252.encode(&text).0, "windows-1252"),
+            ] {
+                let read = Text::decode(bytes).unwrap();
+                assert_eq!((read.contents.as_str(), read.encoding), (CLEAN, encoding));
+            }
+        }
+    }
+
+    #[test]
+    fn what_is_not_whole_text_is_refused_with_its_cause() {
+        let marked = utf16(&format!("\u{feff}{CLEAN}"), u16::to_le_bytes);
+        for (bytes, cause) in [
+            (&b""[..], "empty"),
+            (b"\xef\xbb\xbf", "empty"),
+            (&(1..=255).collect::<Vec<u8>>(), "not text"),
+            (&utf16(CLEAN, u16::to_le_bytes), "byte order mark"),
+            (&marked[..marked.len() - 1], "line 2 is not valid UTF-16LE"),
+            (&[CLEAN.as_bytes(), b"caf\xc3"].concat(), "line 3 is not valid UTF-8"),
+        ] {
+            let message = Text::decode(bytes).unwrap_err();
+            assert!(message.contains(cause), "{message}");
+        }
+    }
+
+    #[test]
+    fn tokens_number_the_characters_in_order() {
+        let (vocabulary, tokens) = Vocabulary::encode("b😀ab");
+        assert_eq!(
+            (vocabulary.characters(), &tokens[..]),
+            (&['a', 'b', '😀'][..], &[1, 2, 0, 1][..])
+        );
+    }
+}

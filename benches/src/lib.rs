@@ -1,1 +1,18 @@
-//! Reference workloads and benchmarks.
+//! The reference workloads, written with the public API, and the harness that times and weighs them.
+//!
+//! ```
+//! use gpu_benches::Case;
+//!
+//! let device = gpu_tensor::Device::dry_run().open()?;
+//! let report = Case::parse("lstm length=20")?.measure(&device, 1)?;
+//! assert_eq!(report.leaked_bytes, 0);
+//! # Ok::<(), gpu_train::Error>(())
+//! ```
+
+mod case;
+mod measure;
+mod workloads;
+
+pub use case::Case;
+pub use measure::Report;
+pub use workloads::Workload;

@@ -1,0 +1,105 @@
+//! Timing and weighing a workload.
+
+use std::time::Instant;
+
+use gpu_tensor::{Device, DeviceKind};
+use gpu_train::{Checksum, Error, Result, checksum};
+use serde::Serialize;
+
+use crate::case::Case;
+
+const UNTIMED_STEPS: usize = 2;
+
+/// What a run took.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The median of the timed steps.
+    pub step_ms: f64,
+    /// The first step, which loads the kernels.
+    pub first_step_ms: f64,
+    /// When the first step ended.
+    #[serde(skip)]
+    pub first_step_done: Instant,
+    /// Over the whole run, the device's workspace included.
+    pub peak_live_bytes: usize,
+    /// Over the whole run.
+    pub peak_reserved_bytes: usize,
+    /// After each timed step.
+    pub live_bytes_by_step: Vec<usize>,
+    /// What is live once all but the device is dropped, less the device's workspace.
+    pub leaked_bytes: usize,
+    /// Moved by the arena, per timed step. These four are rounded up.
+    pub moved_bytes: u64,
+    /// Per timed step.
+    pub recomputed_ops: u64,
+    /// Per timed step.
+    pub evictions: u64,
+    /// Per timed step.
+    pub launches: u64,
+    /// Compiled or read from the cache, over the whole run.
+    pub kernels_loaded: u64,
+    /// Of [`Workload::results`](crate::Workload::results) at the end. A dry run has none.
+    pub checksum: Option<Checksum>,
+    /// For `oom`, the layer at which each try failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub depths: Option<Vec<usize>>,
+}
+
+impl Case {
+    /// Runs two untimed steps and `steps` timed ones on a device that holds nothing else. A sweep
+    /// is one timed step.
+    pub fn measure(&self, device: &Device, steps: usize) -> Result<Report> {
+        if steps == 0 {
+            return Err(Error::Usage("there must be at least one timed step".into()));
+        }
+        let mut workload = self.build(device)?;
+        let (untimed, steps) = if workload.runs_once() { (0, 1) } else { (UNTIMED_STEPS, steps) };
+        device.synchronize()?;
+
+        let (mut times, mut live_bytes_by_step) = (Vec::new(), Vec::new());
+        let (mut first_step_done, mut before) = (Instant::now(), device.activity());
+        for step in 0..untimed.saturating_add(steps) {
+            let start = Instant::now();
+            (0..workload.updates_per_step()).try_for_each(|_| workload.update())?;
+            device.synchronize()?;
+            times.push(start.elapsed().as_secs_f64() * 1e3);
+            if step == 0 {
+                first_step_done = Instant::now();
+            }
+            if step < untimed {
+                before = device.activity();
+            } else {
+                live_bytes_by_step.push(device.memory().live);
+            }
+        }
+
+        let (memory, after) = (device.memory(), device.activity());
+        let has_values = device.kind() != DeviceKind::DryRun;
+        let checksum = has_values.then(|| checksum(workload.results())).transpose()?;
+        let depths = workload.depths().map(|depths| depths[untimed..].to_vec());
+        drop(workload);
+        let per_step = |after: u64, before: u64| (after - before).div_ceil(steps as u64);
+        Ok(Report {
+            first_step_ms: times[0],
+            step_ms: median(&mut times[untimed..]),
+            first_step_done,
+            peak_live_bytes: memory.peak_live,
+            peak_reserved_bytes: memory.peak_reserved,
+            live_bytes_by_step,
+            leaked_bytes: device.memory().live - memory.workspace,
+            moved_bytes: per_step(after.moved_bytes, before.moved_bytes),
+            recomputed_ops: per_step(after.recomputed_ops, before.recomputed_ops),
+            evictions: per_step(after.evictions, before.evictions),
+            launches: per_step(after.launches, before.launches),
+            kernels_loaded: after.kernels_loaded,
+            checksum,
+            depths,
+        })
+    }
+}
+
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}

@@ -1,0 +1,55 @@
+//! The workloads, one a file. `peers/torch_workloads.py` has the same programs in PyTorch.
+
+mod dynamics;
+mod lstm;
+mod lstm_seq;
+mod oom;
+
+use gpu_nn::Module;
+use gpu_tensor::{DType, Device, Result, Tensor};
+
+use crate::case::{Case, Key};
+
+pub(crate) const ALL: &[Definition] =
+    &[dynamics::DEFINITION, oom::DEFINITION, lstm::DEFINITION, lstm_seq::DEFINITION];
+
+pub(crate) struct Definition {
+    pub name: &'static str,
+    /// With the defaults that make it full size.
+    pub keys: &'static [Key],
+    pub build: fn(&Case, &Device) -> gpu_train::Result<Box<dyn Workload>>,
+}
+
+/// A model and its data, on a device.
+pub trait Workload {
+    /// One forward pass, backward pass and update.
+    fn update(&mut self) -> Result<()>;
+
+    /// How many updates make a step.
+    fn updates_per_step(&self) -> usize {
+        1
+    }
+
+    /// What two runs must agree on: the weights and buffers, or the gradients if it updates none.
+    fn results(&self) -> Vec<Tensor>;
+
+    /// Whether one step is the whole of it.
+    fn runs_once(&self) -> bool {
+        false
+    }
+
+    /// If it runs out of memory on purpose, the layer at which each try has.
+    fn depths(&self) -> Option<&[usize]> {
+        None
+    }
+}
+
+/// The weights and the buffers.
+fn values(module: &impl Module) -> Vec<Tensor> {
+    module.named_state().iter().map(|(_, parameter)| parameter.tensor()).collect()
+}
+
+#[track_caller]
+fn random_labels(classes: usize, shape: &[usize], device: &Device) -> Result<Tensor> {
+    (Tensor::rand(shape, DType::F64, device)? * classes as f64)?.to_dtype(DType::I64)?.detach()
+}

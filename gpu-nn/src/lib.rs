@@ -42,6 +42,7 @@ extern crate self as gpu_nn;
 #[macro_use]
 mod macros;
 
+mod activation;
 mod dropout;
 mod embedding;
 mod init;
@@ -54,26 +55,37 @@ mod recurrent;
 pub mod safetensors;
 mod sequential;
 
+pub use activation::{Flatten, Gelu, GeluTanh, LeakyRelu, Relu, Sigmoid, Silu, Tanh};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingBuilder};
 pub use gpu_nn_derive::Module;
 pub use gpu_tensor::Parameter;
 pub use linear::{Linear, LinearBuilder};
-pub use loss::{CrossEntropyLoss, MseLoss, Reduction, cross_entropy, mse_loss};
+pub use loss::{
+    BceLoss, BceWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MseLoss, Reduction,
+    binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, l1_loss,
+    mse_loss,
+};
 pub use module::{Layer, Mode, Module, Visitor};
 pub use norm::{
     BatchNorm, BatchNorm1d, BatchNorm2d, BatchNormBuilder, GroupNorm, GroupNormBuilder, LayerNorm,
     LayerNormBuilder, RunningStatistics,
 };
-pub use optim::{Adam, AdamBuilder, AdamW, Group, Optimizer, Sgd, SgdBuilder};
-pub use recurrent::{CellBuilder, Lstm, LstmCell, LstmState, RecurrentBuilder};
+pub use optim::{
+    Adam, AdamBuilder, AdamW, Group, Optimizer, RmsProp, RmsPropBuilder, Sgd, SgdBuilder,
+    clip_grad_norm, clip_grad_value,
+};
+pub use recurrent::{CellBuilder, Gru, GruCell, Lstm, LstmCell, LstmState, RecurrentBuilder};
 pub use sequential::Sequential;
 
 /// The layers as functions that take their weights.
 pub mod functional {
+    pub use crate::activation::{gelu, gelu_tanh, leaky_relu, silu};
     pub use crate::dropout::dropout;
     pub use crate::embedding::embedding;
     pub use crate::norm::{Statistics, batch_norm, group_norm, layer_norm};
-    pub use crate::recurrent::{RecurrentOptions, RecurrentWeights, lstm, lstm_cell};
+    pub use crate::recurrent::{
+        RecurrentOptions, RecurrentWeights, gru, gru_cell, lstm, lstm_cell,
+    };
     pub use gpu_tensor::fused::linear;
 }

@@ -3,6 +3,7 @@
 mod containers;
 mod visitor;
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -83,10 +84,9 @@ pub trait Module {
     {
         let mut copies = HashMap::new();
         for (_, original) in self.named_state() {
-            if !copies.contains_key(&original) {
-                let copy =
-                    attribute(Purpose::Parameters, "Module::deep_copy", || original.deep_copy())?;
-                copies.insert(original, copy);
+            if let Entry::Vacant(entry) = copies.entry(original.clone()) {
+                let copy = || original.deep_copy();
+                entry.insert(attribute(Purpose::Parameters, "Module::deep_copy", copy)?);
             }
         }
         let mut module = self.clone();

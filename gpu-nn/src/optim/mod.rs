@@ -4,11 +4,15 @@
 mod stepper;
 
 mod adam;
+mod clip;
+mod rms_prop;
 mod sgd;
 
 use gpu_tensor::{Device, Gradients, Parameter, Result};
 
 pub use adam::{Adam, AdamBuilder, AdamW};
+pub use clip::{clip_grad_norm, clip_grad_value};
+pub use rms_prop::{RmsProp, RmsPropBuilder};
 pub use sgd::{Sgd, SgdBuilder};
 
 /// Changes parameters by their gradients.

@@ -37,16 +37,13 @@ pub fn lstm_cell(
     let (name, shape) = ("lstm_cell", input.shape());
     attribute(Purpose::Activations, name, || {
         ensure!(shape.len() == 2, name, "the input must be [batch, features], not {shape:?}");
-        let (hidden, zeros) = (hidden_size(name, input, weights)?, &mut None);
+        let shape = [shape[0], hidden_size(name, input, weights)?];
+        let zeros;
         let state = match state {
             Some(LstmState { h, c }) => (h, c),
             None => {
-                let zeros = zeros.insert(Tensor::zeros(
-                    &[shape[0], hidden],
-                    input.dtype(),
-                    input.device(),
-                )?);
-                (&*zeros, &*zeros)
+                zeros = Tensor::zeros(&shape, input.dtype(), input.device())?;
+                (&zeros, &zeros)
             }
         };
         let (hs, c) = lstm_span(&input.unsqueeze(0)?, state, weights, None, false)?;
@@ -77,12 +74,21 @@ pub fn lstm(
             let state = (&h.squeeze(0)?, &c.squeeze(0)?);
             let (hs, last_c) =
                 lstm_span(span.input, state, span.weights, span.active, span.reverse)?;
-            (*h, *c) = (span.last(&hs)?, last_c.unsqueeze(0)?);
+            (*h, *c) = (last_step(&hs, span.reverse)?, last_c.unsqueeze(0)?);
             Ok(hs)
         })?;
         let (h, c) = states.into_iter().unzip();
         Ok((output, LstmState { h: join(h)?, c: join(c)? }))
     })
+}
+
+/// The last `h` that was computed, `[1, batch, hidden]`, from `h` after every step of a span.
+fn last_step(hs: &Tensor, reverse: bool) -> Result<Tensor> {
+    match hs.shape()[0] {
+        1 => Ok(hs.clone()),
+        // A view would keep the whole span resident for the sake of one step.
+        steps => hs.narrow(0, if reverse { 0 } else { steps - 1 }, 1)?.copy(),
+    }
 }
 
 /// One step of an LSTM.

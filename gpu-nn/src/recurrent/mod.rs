@@ -1,5 +1,6 @@
 //! Recurrent layers: their weights and options here, the walk over layers and time in `unroll`.
 
+mod gru;
 mod lstm;
 mod unroll;
 
@@ -10,6 +11,7 @@ use gpu_tensor::{DType, Device, Parameter, Purpose, Result, attribute};
 
 use crate::dropout::check_probability;
 use crate::{Mode, Module, Visitor, init};
+pub use gru::{Gru, GruCell, gru, gru_cell};
 pub use lstm::{Lstm, LstmCell, LstmState, lstm, lstm_cell};
 pub use unroll::RecurrentOptions;
 

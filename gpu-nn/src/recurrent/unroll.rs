@@ -48,17 +48,6 @@ pub(super) struct Span<'a> {
     pub reverse: bool,
 }
 
-impl Span<'_> {
-    /// The last `h` that was computed, `[1, batch, hidden]`, from `h` after every step.
-    pub fn last(&self, hs: &Tensor) -> Result<Tensor> {
-        match hs.shape()[0] {
-            1 => Ok(hs.clone()),
-            // A view would keep the whole span resident for the sake of one step.
-            steps => hs.narrow(0, if self.reverse { 0 } else { steps - 1 }, 1)?.copy(),
-        }
-    }
-}
-
 /// A checked call of a recurrent function.
 pub(super) struct Sequence<'a> {
     name: &'static str,

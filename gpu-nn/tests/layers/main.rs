@@ -1,0 +1,9 @@
+//! Layers, losses and optimizers against PyTorch. Each module has a script of its name in
+//! `fixtures/`, which records its cases.
+
+#[macro_use]
+mod harness;
+
+mod dense;
+mod losses;
+mod recurrent;

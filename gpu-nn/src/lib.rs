@@ -43,6 +43,7 @@ extern crate self as gpu_nn;
 mod macros;
 
 mod activation;
+mod convolution;
 mod dropout;
 mod embedding;
 mod init;
@@ -51,15 +52,18 @@ mod loss;
 mod module;
 mod norm;
 mod optim;
+mod pooling;
 mod recurrent;
 pub mod safetensors;
 mod sequential;
 
 pub use activation::{Flatten, Gelu, GeluTanh, LeakyRelu, Relu, Sigmoid, Silu, Tanh};
+pub use convolution::{Conv1d, Conv2d, ConvBuilder, ConvTranspose1d, ConvTranspose2d};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingBuilder};
 pub use gpu_nn_derive::Module;
 pub use gpu_tensor::Parameter;
+pub use gpu_tensor::fused::{Padding, PerAxis};
 pub use linear::{Linear, LinearBuilder};
 pub use loss::{
     BceLoss, BceWithLogitsLoss, CrossEntropyLoss, HuberLoss, L1Loss, MseLoss, Reduction,
@@ -75,17 +79,26 @@ pub use optim::{
     Adam, AdamBuilder, AdamW, Group, Optimizer, RmsProp, RmsPropBuilder, Sgd, SgdBuilder,
     clip_grad_norm, clip_grad_value,
 };
+pub use pooling::{
+    AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AvgPool1d,
+    AvgPool2d, MaxPool1d, MaxPool2d,
+};
 pub use recurrent::{CellBuilder, Gru, GruCell, Lstm, LstmCell, LstmState, RecurrentBuilder};
 pub use sequential::Sequential;
 
 /// The layers as functions that take their weights.
 pub mod functional {
     pub use crate::activation::{gelu, gelu_tanh, leaky_relu, silu};
+    pub use crate::convolution::{conv_transpose1d, conv_transpose2d, conv1d, conv2d};
     pub use crate::dropout::dropout;
     pub use crate::embedding::embedding;
     pub use crate::norm::{Statistics, batch_norm, group_norm, layer_norm};
+    pub use crate::pooling::{
+        adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_max_pool1d, adaptive_max_pool2d,
+        avg_pool1d, avg_pool2d, max_pool1d, max_pool2d,
+    };
     pub use crate::recurrent::{
         RecurrentOptions, RecurrentWeights, gru, gru_cell, lstm, lstm_cell,
     };
-    pub use gpu_tensor::fused::linear;
+    pub use gpu_tensor::fused::{ConvOptions, PoolOptions, linear};
 }

@@ -76,6 +76,17 @@ pub trait Module {
         Parameter::move_all(self.named_state().iter().map(|(_, parameter)| parameter), device)
     }
 
+    /// Stores every weight with four axes [channels-last](Tensor::to_channels_last), so that 2-D
+    /// convolutions and what follows them work in that layout. Do it before making an optimizer,
+    /// whose state then lies the same way. No value changes, even if it fails part way.
+    #[track_caller]
+    fn to_channels_last(&self) -> Result<()> {
+        let mut kernels = self.parameters().into_iter().filter(|weight| weight.shape().len() == 4);
+        attribute(Purpose::Parameters, "Module::to_channels_last", || {
+            kernels.try_for_each(|weight| weight.to_channels_last())
+        })
+    }
+
     /// A copy whose weights and buffers are its own, and are tied to each other as these are.
     #[track_caller]
     fn deep_copy(&self) -> Result<Self>

@@ -27,6 +27,8 @@ generate driver cuda.h "
     cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute
     cuDevicePrimaryCtxRetain cuCtxSetCurrent cuCtxSynchronize
     cuStreamCreate cuStreamDestroy cuStreamQuery cuStreamSynchronize
+    cuStreamBeginCapture cuStreamEndCapture
+    cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
     cuEventCreate cuEventDestroy cuEventRecord cuEventSynchronize cuEventElapsedTime
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
     cuMemGetInfo cuMemAlloc cuMemFree cuMemAllocAsync cuMemFreeAsync

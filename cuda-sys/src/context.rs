@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use crate::driver::Driver;
 use crate::error::ensure;
+use crate::graph::between_captures;
 use crate::library::{Shared, call, text_in};
 use crate::sys::driver::{self as cu, Api};
 use crate::{Error, Result, device_count};
@@ -105,7 +106,7 @@ impl Context {
     /// Waits for the work on all of the card's streams.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the call has no preconditions.
-        unsafe { call!(self.enter()?, cuCtxSynchronize()) }
+        between_captures(|| unsafe { call!(self.enter()?, cuCtxSynchronize()) })
     }
 
     /// Makes this the calling thread's context. Only foreign code needs it.

@@ -26,7 +26,7 @@ impl Event {
     pub fn record(&self, stream: &Stream) -> Result<()> {
         self.context.require_same("the stream", stream.context())?;
         // SAFETY: both are alive.
-        unsafe { call!(self.context.enter()?, cuEventRecord(self.raw.0, stream.raw())) }
+        unsafe { call!(stream.enter()?, cuEventRecord(self.raw.0, stream.raw())) }
     }
 
     /// Waits until the stream has reached the event.

@@ -30,6 +30,7 @@ mod driver;
 mod element;
 mod error;
 mod event;
+mod graph;
 mod library;
 mod module;
 pub mod nvrtc;
@@ -47,6 +48,7 @@ pub use driver::device_count;
 pub use element::Element;
 pub use error::{Error, Result};
 pub use event::Event;
+pub use graph::Graph;
 pub use module::{Function, Module};
 pub use stream::{LaunchConfig, Stream};
 

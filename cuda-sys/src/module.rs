@@ -4,6 +4,7 @@ use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 
 use crate::error::ensure;
+use crate::graph::between_captures;
 use crate::library::{Shared, c_string, call, text_in};
 use crate::sys::driver as cu;
 use crate::{Context, Result};
@@ -66,7 +67,7 @@ impl Drop for Loaded {
     fn drop(&mut self) {
         // SAFETY: no function is left, and after the wait none is running.
         self.context.clean_up(|api| unsafe {
-            (api.cuCtxSynchronize)();
+            between_captures(|| (api.cuCtxSynchronize)());
             (api.cuModuleUnload)(self.raw.0)
         });
     }
@@ -76,6 +77,11 @@ impl Function {
     /// The name that it was found by.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// A number that no other loaded kernel has.
+    pub fn id(&self) -> u64 {
+        self.raw.0.addr() as u64
     }
 
     /// Lets launches ask for this much dynamic shared memory, in place of the usual 48 KiB.

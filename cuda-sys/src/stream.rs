@@ -1,6 +1,7 @@
 //! An ordered queue of copies and kernels.
 
 use std::ffi::c_void;
+use std::fmt;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -12,8 +13,10 @@ use crate::{Context, DevicePtr, Error, Function, Result};
 ///
 /// Its unsafe methods take *valid* ranges: memory of the stream's card that stays allocated, and
 /// that no other stream writes, until the queued work has run.
-#[derive(Clone, Debug)]
-pub struct Stream(Arc<Queue>);
+#[derive(Clone)]
+pub struct Stream(Arc<Queue>, Option<Arc<Earlier>>);
+
+type Earlier = dyn Fn() -> Result<()> + Send + Sync;
 
 #[derive(Debug)]
 struct Queue {
@@ -38,7 +41,14 @@ impl Stream {
         let mut raw = null_mut();
         // SAFETY: the result goes to a local.
         unsafe { call!(context.enter()?, cuStreamCreate(&mut raw, cu::CU_STREAM_NON_BLOCKING.0)) }?;
-        Ok(Self(Arc::new(Queue { context: context.clone(), raw: Shared(raw) })))
+        Ok(Self(Arc::new(Queue { context: context.clone(), raw: Shared(raw) }), None))
+    }
+
+    /// The same queue, through a handle that calls `earlier` before each use. An owner that holds
+    /// work back can so keep it ahead of what others queue.
+    pub fn after(&self, earlier: impl Fn() -> Result<()> + Send + Sync + 'static) -> Self {
+        let (before, queue) = (self.clone(), Arc::clone(&self.0));
+        Self(queue, Some(Arc::new(move || before.catch_up().and_then(|()| earlier()))))
     }
 
     /// The context that the stream belongs to.
@@ -48,13 +58,15 @@ impl Stream {
 
     /// The `CUstream`, for foreign code. It lives as long as any clone of this stream.
     pub fn as_raw(&self) -> *mut c_void {
+        // A failure here comes back from the next call that can report one.
+        let _ = self.catch_up();
         self.raw().cast()
     }
 
     /// Waits for all queued work, and reports any fault in it.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        unsafe { call!(self.context().enter()?, cuStreamSynchronize(self.raw())) }
+        unsafe { call!(self.enter()?, cuStreamSynchronize(self.raw())) }
     }
 
     /// Queues a copy from the host. The driver stages `src`, which may be reused on return.
@@ -66,7 +78,7 @@ impl Stream {
         if src.is_empty() {
             return Ok(());
         }
-        let api = self.context().enter()?;
+        let api = self.enter()?;
         // SAFETY: the caller's promise.
         unsafe { call!(api, cuMemcpyHtoDAsync_v2(dst, src.as_ptr().cast(), src.len(), self.raw())) }
     }
@@ -77,7 +89,7 @@ impl Stream {
     /// `src` must be valid for `dst.len()` bytes.
     pub unsafe fn download(&self, dst: &mut [u8], src: DevicePtr) -> Result<()> {
         if !dst.is_empty() {
-            let (api, host) = (self.context().enter()?, dst.as_mut_ptr().cast());
+            let (api, host) = (self.enter()?, dst.as_mut_ptr().cast());
             // SAFETY: the caller vouches for `src`, and `dst` stays borrowed through the wait.
             unsafe { call!(api, cuMemcpyDtoHAsync_v2(host, src, dst.len(), self.raw())) }?;
         }
@@ -93,7 +105,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { call!(self.context().enter()?, cuMemcpyDtoDAsync_v2(dst, src, bytes, self.raw())) }
+        unsafe { call!(self.enter()?, cuMemcpyDtoDAsync_v2(dst, src, bytes, self.raw())) }
     }
 
     /// Queues the setting of each byte of a range.
@@ -105,7 +117,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { call!(self.context().enter()?, cuMemsetD8Async(dst, byte, bytes, self.raw())) }
+        unsafe { call!(self.enter()?, cuMemsetD8Async(dst, byte, bytes, self.raw())) }
     }
 
     /// Queues a kernel. The arguments are copied before it returns.
@@ -121,7 +133,7 @@ impl Stream {
         args: &[*const c_void],
     ) -> Result<()> {
         self.context().require_same("the kernel", function.context())?;
-        let api = self.context().enter()?;
+        let api = self.enter()?;
         let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: shared } = config;
         let (kernel, stream) = (function.raw(), self.raw());
         let args = if args.is_empty() { null_mut() } else { args.as_ptr().cast_mut().cast() };
@@ -143,7 +155,7 @@ impl Stream {
     pub unsafe fn allocate_async(&self, bytes: usize) -> Result<DevicePtr> {
         let mut ptr = 0;
         // SAFETY: the result goes to a local.
-        unsafe { call!(self.context().enter()?, cuMemAllocAsync(&mut ptr, bytes, self.raw())) }?;
+        unsafe { call!(self.enter()?, cuMemAllocAsync(&mut ptr, bytes, self.raw())) }?;
         Ok(ptr)
     }
 
@@ -153,7 +165,7 @@ impl Stream {
     /// `ptr` must come from [`allocate_async`](Self::allocate_async), and not be used again.
     pub unsafe fn free_async(&self, ptr: DevicePtr) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { call!(self.context().enter()?, cuMemFreeAsync(ptr, self.raw())) }
+        unsafe { call!(self.enter()?, cuMemFreeAsync(ptr, self.raw())) }
     }
 
     /// Swaps a library's vague failure for the lost context behind it, if that is the cause.
@@ -164,8 +176,25 @@ impl Stream {
         state.err().filter(Error::is_sticky).unwrap_or(error)
     }
 
+    fn catch_up(&self) -> Result<()> {
+        self.1.as_ref().map_or(Ok(()), |earlier| earlier())
+    }
+
+    /// Gets ready to queue work, and gives the functions to do it with.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<&'static cu::Api> {
+        self.catch_up()?;
+        self.context().enter()
+    }
+
     pub(crate) fn raw(&self) -> cu::CUstream {
         self.0.raw.0
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
     }
 }
 

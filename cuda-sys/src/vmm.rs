@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::error::ensure;
+use crate::graph::between_captures;
 use crate::library::call;
 use crate::sys::driver as cu;
 use crate::{Context, DevicePtr, Error, Result};
@@ -120,7 +121,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         // SAFETY: after the wait nothing uses the range, and each call undoes one of ours.
         self.context.clean_up(|api| unsafe {
-            (api.cuCtxSynchronize)();
+            between_captures(|| (api.cuCtxSynchronize)());
             for (&offset, &bytes) in &self.pieces {
                 (api.cuMemUnmap)(self.base + offset as u64, bytes);
             }

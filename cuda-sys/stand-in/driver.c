@@ -22,6 +22,7 @@ enum {
     INVALID_CONTEXT = 201,
     NOT_FOUND = 500,
     ILLEGAL_ADDRESS = 700,
+    NOT_SUPPORTED = 801,
 };
 
 typedef struct { size_t contexts, calls, bytes, addresses, objects, launches; } Usage;
@@ -171,6 +172,15 @@ int cuStreamCreate(Object **out, unsigned flags) { ENTER_ON(current); (void)flag
 int cuStreamDestroy_v2(Object *stream) { ENTER_ON(stream->card); return release(stream); }
 int cuStreamQuery(Object *stream) { ENTER_ON(stream->card); return OK; }
 int cuStreamSynchronize(Object *stream) { ENTER_ON(stream->card); return OK; }
+
+// It records no graphs, which callers must cope with.
+#define UNSUPPORTED(name) int name(void) { return NOT_SUPPORTED; }
+UNSUPPORTED(cuStreamBeginCapture_v2)
+UNSUPPORTED(cuStreamEndCapture)
+UNSUPPORTED(cuGraphInstantiateWithFlags)
+UNSUPPORTED(cuGraphLaunch)
+UNSUPPORTED(cuGraphDestroy)
+UNSUPPORTED(cuGraphExecDestroy)
 
 int cuEventCreate(Object **out, unsigned flags) { ENTER_ON(current); (void)flags; *out = create(HANDLE, NULL, 0); return OK; }
 int cuEventDestroy_v2(Object *event) { ENTER_ON(event->card); return release(event); }

@@ -27,12 +27,22 @@ pub struct Memory {
     pub limit: usize,
     /// The part of `live` that the device keeps for its libraries for as long as it is open.
     pub workspace: usize,
+    /// On a GPU, what is in use outside the budget: the context, the libraries, the graphs of
+    /// repeated launches, and other processes.
+    pub outside: Option<usize>,
+    /// The launches that those graphs hold: 20,000 at most, which take about 48 MiB.
+    pub launches_in_graphs: usize,
     /// The live bytes by call site, largest first.
     pub holders: Vec<Holder>,
 }
 
 impl Memory {
-    pub(crate) fn new(device: DeviceKind, arena: &Arena, workspace: usize) -> Self {
+    pub(crate) fn new(
+        device: DeviceKind,
+        engine: &Engine,
+        arena: &Arena,
+        workspace: usize,
+    ) -> Self {
         let stats = arena.stats();
         Self {
             device,
@@ -43,6 +53,8 @@ impl Memory {
             budget: stats.budget,
             limit: stats.limit,
             workspace,
+            outside: engine.card_used().map(|used| used.saturating_sub(stats.reserved)),
+            launches_in_graphs: engine.counters().in_graphs,
             holders: arena.holders().into_iter().filter(|holder| holder.bytes > 0).collect(),
         }
     }
@@ -64,6 +76,14 @@ impl fmt::Display for Memory {
         if let Some(budget) = self.budget {
             write!(f, ", budget {}", ByteSize(budget))?;
         }
+        if let Some(outside) = self.outside {
+            write!(
+                f,
+                "; {} more on the card, with {} launches in graphs",
+                ByteSize(outside),
+                self.launches_in_graphs
+            )?;
+        }
         HolderTable(&self.holders).fmt(f)
     }
 }
@@ -74,6 +94,8 @@ impl fmt::Display for Memory {
 pub struct Activity {
     /// Kernels and library calls. The CPU and the dry run count one for each operation.
     pub launches: u64,
+    /// Those of them that went as part of a CUDA graph.
+    pub replayed_launches: u64,
     /// Kernels compiled, or read from the cache on disk.
     pub kernels_loaded: u64,
     /// Blocks allocated.
@@ -100,6 +122,7 @@ impl Activity {
             (engine.counters(), engine.eviction_totals(), arena.stats());
         Self {
             launches: counters.launches,
+            replayed_launches: counters.replayed,
             kernels_loaded: counters.kernels_loaded,
             allocations: stats.allocations,
             moved_bytes: stats.moved_bytes,

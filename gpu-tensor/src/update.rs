@@ -174,7 +174,9 @@ impl<'a> Update<'a> {
             }
             let committed = device.engine().commit_writes(writes);
             match committed {
-                Ok(copies) => locked.advance(device, |value| copies.get(&value).copied()),
+                Ok(copies) => {
+                    failure = locked.advance(device, |value| copies.get(&value).copied()).err()
+                }
                 Err(error) => failure = Some(error),
             }
         }
@@ -232,7 +234,11 @@ impl Locked<'_> {
     }
 
     /// Notes that the targets on `device` were written, some of them into a copy.
-    fn advance(&mut self, device: &Device, copy_of: impl Fn(ValueId) -> Option<ValueId>) {
+    fn advance(
+        &mut self,
+        device: &Device,
+        copy_of: impl Fn(ValueId) -> Option<ValueId>,
+    ) -> Result<()> {
         let mut stepped = false;
         for (parameter, state) in self.parameters.iter().zip(&mut self.states) {
             if state.value.device() != device {
@@ -247,8 +253,6 @@ impl Locked<'_> {
                 parameter.claim(&state.value);
             }
         }
-        if stepped {
-            device.engine().begin_step();
-        }
+        if stepped { device.engine().end_step() } else { Ok(()) }
     }
 }

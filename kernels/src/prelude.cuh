@@ -114,6 +114,9 @@ DEVICE u64 philox(u64 position, u64 seed, u64 draw, int lane) {
     return lane == 0 ? (u64)a << 32 | b : (u64)c << 32 | d;
 }
 
+// A draw is passed relative to a number in memory, so that a step's arguments repeat exactly.
+DEVICE u64 whole_draw(u64 relative, u64 base_address) { return relative + __ldg((const u64*)base_address); }
+
 // The top bits of a lane as a number in [0, 1).
 template <typename T> DEVICE T uniform(u64 bits);
 template <> DEVICE f32 uniform<f32>(u64 bits) { return (f32)(u32)(bits >> 40) * (1.0f / (1 << 24)); }

@@ -14,6 +14,7 @@ struct Arguments {
     u64 samples;
     u64 seed;
     u64 draw;
+    u64 draw_base;
 };
 
 KERNEL(THREADS) sample(const Arguments arguments) {
@@ -22,6 +23,7 @@ KERNEL(THREADS) sample(const Arguments arguments) {
     if (row >= arguments.rows) return;
     const T* weights = arguments.weights + row * arguments.columns;
     const T least = uniform<T>(sizeof(T) == 4 ? 1ull << 40 : 1ull << 11);
+    const u64 draw = whole_draw(arguments.draw, arguments.draw_base);
 
     T fastest = -1;
     u64 winner = 0;
@@ -29,7 +31,7 @@ KERNEL(THREADS) sample(const Arguments arguments) {
     for (u64 column = threadIdx.x % WARP; column < arguments.columns; column += WARP) {
         const T weight = weights[column];
         valid &= weight >= 0 && weight < infinity<T>();
-        const u64 bits = philox(race * arguments.columns + column, arguments.seed, arguments.draw, 0);
+        const u64 bits = philox(race * arguments.columns + column, arguments.seed, draw, 0);
         const T speed = weight / -op::log(op::max(uniform<T>(bits), least));
         if (weight > 0 && speed > fastest) {
             fastest = speed;

@@ -4,7 +4,9 @@ use std::thread;
 
 use cuda_sys::nvrtc::Compiler;
 use cuda_sys::vmm::{self, Reservation};
-use cuda_sys::{Context, DeviceBuffer, DevicePtr, Event, Function, LaunchConfig, Module, Stream};
+use cuda_sys::{
+    Context, DeviceBuffer, DevicePtr, Event, Function, Graph, LaunchConfig, Module, Stream,
+};
 
 use crate::stream;
 
@@ -155,4 +157,23 @@ fn gpu_work_spans_pieces_and_an_unmapped_piece_maps_again() {
             range.unmap(page, pages * page).unwrap();
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_graph_runs_only_when_launched_and_a_failed_capture_does_no_harm() {
+    let stream = stream();
+    let buffer = DeviceBuffer::new(stream.context(), 8).unwrap();
+    let (address, mut back) = (buffer.address(), [9; 8]);
+    // SAFETY: every range lies in the buffer, which outlives the last wait.
+    unsafe {
+        stream.upload(address, &[1, 2, 3, 4, 0, 0, 0, 0]).unwrap();
+        let graph = Graph::capture(&stream, || stream.copy(address + 4, address, 4)).unwrap();
+        assert!(Graph::capture(&stream, || stream.synchronize()).is_err());
+        stream.download(&mut back, address).unwrap();
+        assert_eq!(back, [1, 2, 3, 4, 0, 0, 0, 0]);
+        graph.launch(&stream).unwrap();
+        stream.download(&mut back, address).unwrap();
+    }
+    assert_eq!(back, [1, 2, 3, 4, 1, 2, 3, 4]);
 }

@@ -212,7 +212,15 @@ pub(crate) trait Backend: Send {
     /// Says where the device's workspace lies now, since it can move like any block.
     fn bind_workspace(&mut self, _address: u64) {}
     /// The stream, for foreign code that will queue work behind all work so far.
-    fn share_stream(&mut self) -> Option<cuda_sys::Stream> {
+    fn share_stream(&mut self) -> Result<Option<cuda_sys::Stream>> {
+        Ok(None)
+    }
+    /// Starts any work that is being held back: this is the end of a step.
+    fn submit(&mut self) -> Result<()> {
+        Ok(())
+    }
+    /// The bytes in use on the whole card.
+    fn card_used(&self) -> Option<usize> {
         None
     }
     fn counters(&self) -> Counters;
@@ -223,6 +231,10 @@ pub(crate) trait Backend: Send {
 pub(crate) struct Counters {
     pub launches: u64,
     pub kernels_loaded: u64,
+    /// Launches that went as part of a graph.
+    pub replayed: u64,
+    /// Launches that the graphs hold now.
+    pub in_graphs: usize,
 }
 
 impl dyn Backend + '_ {

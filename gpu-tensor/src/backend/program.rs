@@ -77,7 +77,7 @@ pub(crate) enum Operation {
     Binary(Binary, Register, Register),
     /// The second if the first is not zero, else the third. All have one type.
     Select(Register, Register, Register),
-    /// [`philox::uniform`](super::philox) of three `i64` registers.
+    /// [`philox::uniform`](super::philox) of three `i64` registers. `draw` is a scalar.
     Uniform {
         position: Register,
         seed: Register,

@@ -30,6 +30,7 @@ pub struct DeviceBuilder {
     threads: Option<usize>,
     guard_bytes: bool,
     cudnn: bool,
+    replay: bool,
 }
 
 impl DeviceBuilder {
@@ -44,6 +45,7 @@ impl DeviceBuilder {
             threads: None,
             guard_bytes: false,
             cudnn: true,
+            replay: true,
         }
     }
 
@@ -95,6 +97,11 @@ impl DeviceBuilder {
         Self { cudnn, ..self }
     }
 
+    /// Whether launches that repeat go to a GPU as CUDA graphs. On by default; results are the same.
+    pub fn replay(self, replay: bool) -> Self {
+        Self { replay, ..self }
+    }
+
     /// Poisons fresh memory and surrounds each block with bytes that [`Device::check_guards`]
     /// verifies. It is slow, and meant for testing kernels.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
@@ -109,9 +116,12 @@ impl DeviceBuilder {
         ensure!(self.threads != Some(0), "Device::open", "threads must be 1 or more");
         let mut no_gpu = None;
         let mut cuda = match self.kind {
-            Some(DeviceKind::Cuda(ordinal)) => Some(Cuda::new(ordinal)?),
+            Some(DeviceKind::Cuda(ordinal)) => Some(Cuda::new(ordinal, self.replay)?),
             Some(_) => None,
-            None => Cuda::new(0).map_err(|error| no_gpu = Some(error)).ok(),
+            None => Cuda::new(0, self.replay)
+                .and_then(Cuda::with_libraries)
+                .map_err(|error| no_gpu = Some(error))
+                .ok(),
         };
         if let Some(cuda) = cuda.as_mut().filter(|_| !self.cudnn) {
             cuda.forgo_cudnn();

@@ -124,8 +124,7 @@ impl Device {
 
     /// How much memory it holds, and who holds it.
     pub fn memory(&self) -> Memory {
-        let _engine = self.engine();
-        Memory::new(self.kind(), &self.0.arena, self.0.workspace_bytes)
+        Memory::new(self.kind(), &self.engine(), &self.0.arena, self.0.workspace_bytes)
     }
 
     /// Starts the peaks of [`Device::memory`] again from the present.

@@ -68,7 +68,7 @@ impl Engine {
     pub fn pin(&mut self, id: ValueId) -> Result<(gpu_alloc::Pin, Option<cuda_sys::Stream>)> {
         self.realize(id)?;
         let block = self.values[id].block.as_ref().expect("it has just been made real");
-        Ok((block.pin(), self.backend.share_stream()))
+        Ok((block.pin(), self.backend.share_stream()?))
     }
 
     /// The lines that have read values back, and how often.

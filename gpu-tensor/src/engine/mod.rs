@@ -86,6 +86,16 @@ impl Engine {
         self.backend.counters()
     }
 
+    pub fn card_used(&self) -> Option<usize> {
+        self.backend.card_used()
+    }
+
+    /// Marks the end of a step: weights have been updated.
+    pub fn end_step(&mut self) -> crate::Result<()> {
+        self.begin_step();
+        self.backend.submit()
+    }
+
     pub fn recipe_count(&self) -> usize {
         self.recipes.len()
     }

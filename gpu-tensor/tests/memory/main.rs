@@ -6,6 +6,8 @@ mod leaks;
 mod random_programs;
 mod recompute;
 mod recovery;
+mod replay;
+mod stand_in;
 mod updates;
 
 use gpu_tensor::{ByteSize, DType, Device, DeviceBuilder, Parameter, Result, Tensor, fused};

@@ -60,7 +60,7 @@ impl Generated<'_> {
         let Variant { skeleton, index, neighbours, accesses } = self.variant;
         let is_scalar =
             |instruction: &&Instruction| matches!(instruction.operation, Operation::Scalar(_));
-        let scalars = self.code.instructions.iter().filter(is_scalar).count().max(1);
+        let scalars = self.code.instructions.iter().filter(is_scalar).count() + 1;
         writeln!(f, "typedef {} Index;\nconstexpr bool NEIGHBOURS = {neighbours};", index.name())?;
         writeln!(f, "constexpr int OPERANDS = {}, SCALARS = {scalars};", accesses.len())?;
         match *skeleton {
@@ -158,7 +158,9 @@ impl Generated<'_> {
             Operation::Binary(op, a, b) => format!("op::{op:?}(r{a}, r{b})").to_lowercase(),
             Operation::Select(condition, a, b) => format!("r{condition} != 0 ? r{a} : r{b}"),
             Operation::Uniform { position, seed, draw, lane } => {
-                format!("uniform<{name}>(philox(r{position}, r{seed}, r{draw}, {lane}))")
+                format!(
+                    "uniform<{name}>(philox(r{position}, r{seed}, whole_draw(r{draw}, scalars[SCALARS - 1]), {lane}))"
+                )
             }
         }
     }

@@ -1,12 +1,13 @@
 //! Convolution: by cuDNN, or else as matrix products within the same scratch.
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
+use cuda_sys::Element;
 use cuda_sys::cudnn::{self, Handle, Plan, Tensor4};
-use cuda_sys::{Element, Stream};
 use rustc_hash::FxHashMap;
 
-use super::Cuda;
+use super::{Cuda, Queue};
 use crate::backend::convolution::{Convolution, ConvolutionOperands, Needs, Pass};
 use crate::backend::{Backend, Operand, unfolded};
 use crate::dtype::DType;
@@ -62,19 +63,25 @@ fn images_at_once(convolution: &Convolution) -> usize {
 pub(super) enum Cudnn {
     NotLoaded,
     Unavailable,
-    Loaded { plans: FxHashMap<cudnn::Convolution, Option<Plan>>, handle: Handle },
+    Loaded { plans: FxHashMap<cudnn::Convolution, Option<Planned>>, handle: Arc<Handle> },
+}
+
+#[derive(Clone)]
+pub(super) struct Planned {
+    /// Its name in the queue.
+    name: u64,
+    plan: Arc<Plan>,
+    handle: Arc<Handle>,
 }
 
 impl Cudnn {
     /// `None` if there is no library, or it has no engine for this.
-    fn plan(
-        &mut self,
-        stream: &Stream,
-        key: cudnn::Convolution,
-    ) -> Result<Option<(&Handle, &Plan)>> {
+    fn plan(&mut self, queue: &mut Queue, key: cudnn::Convolution) -> Result<Option<Planned>> {
         if let Self::NotLoaded = self {
-            *self = match Handle::new(stream) {
-                Ok(handle) => Self::Loaded { plans: FxHashMap::default(), handle },
+            *self = match Handle::new(&queue.bare_stream()) {
+                Ok(handle) => {
+                    Self::Loaded { plans: FxHashMap::default(), handle: Arc::new(handle) }
+                }
                 Err(cuda_sys::Error::MissingLibrary { .. }) => Self::Unavailable,
                 // Going on without it would make the arithmetic depend on a passing failure.
                 Err(error) => return Err(error.into()),
@@ -87,11 +94,15 @@ impl Cudnn {
         let plan = match plans.entry(key) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let plan = handle.plan(new.key())?;
-                new.insert(plan)
+                let plan = handle.plan(new.key())?.map(Arc::new);
+                new.insert(plan.map(|plan| Planned {
+                    name: queue.name_plan(),
+                    plan,
+                    handle: Arc::clone(handle),
+                }))
             }
         };
-        Ok(plan.as_ref().map(|plan| (&*handle, plan)))
+        Ok(plan.clone())
     }
 }
 
@@ -133,15 +144,15 @@ impl Cuda {
             let is_added = sums_parts && start > 0;
             let tensors = [&x.view(part), if is_added { &partial } else { w }, &y.view(part)];
             let key = describe(convolution, tensors, limit);
-            let Some((handle, plan)) = self.cudnn.plan(self.queue.stream(), key)? else {
+            let Some(Planned { name, plan, handle }) = self.cudnn.plan(&mut self.queue, key)?
+            else {
                 return Ok(false);
             };
-            let addresses = tensors.map(Operand::address);
+            let [x_at, w_at, y_at] = tensors.map(Operand::address);
             // SAFETY: the plan describes these operands and stays within the scratch, all of
             // which the engine vouches for.
-            self.queue.call(|_| unsafe {
-                handle.run(plan, addresses[0], addresses[1], addresses[2], workspace)
-            })?;
+            let call = move |_: &_| unsafe { handle.run(&plan, x_at, w_at, y_at, workspace) };
+            self.queue.call(name, &[x_at, w_at, y_at, workspace], convolution.flops(), call)?;
             if is_added {
                 <dyn Backend>::add(self, &partial, w)?;
             }

@@ -64,8 +64,9 @@ impl CudaCall<'_> {
 
     /// The device's stream, for a foreign library. Its context is current on this thread.
     pub fn stream(&mut self) -> Result<&Stream> {
-        self.cuda.queue.call(|stream| stream.context().make_current())?;
-        Ok(self.cuda.stream())
+        let stream = self.cuda.queue.aside()?;
+        stream.context().make_current()?;
+        Ok(stream)
     }
 
     /// Queues the `extern "C"` kernel `entry` of `source`, which is CUDA C++17. NVRTC compiles it
@@ -88,6 +89,6 @@ impl CudaCall<'_> {
         let pointers: SmallVec<[*const c_void; 16]> =
             arguments.iter().map(|argument| (&raw const argument.0).cast()).collect();
         // SAFETY: the caller's promise.
-        self.cuda.queue.call(|stream| unsafe { stream.launch(function, config, &pointers) })
+        Ok(unsafe { self.cuda.queue.aside()?.launch(function, config, &pointers) }?)
     }
 }

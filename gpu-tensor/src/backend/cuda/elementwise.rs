@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::arguments::{Arguments, IndexType};
 use super::codegen::{Access, Skeleton, Variant};
-use super::queue::Grid;
+use super::queue::{Grid, Queue};
 use super::{Cuda, WORKSPACE_BYTES};
 use crate::backend::axes::Axes;
 use crate::backend::program::{Operation, Program};
@@ -54,9 +54,10 @@ fn comes_in_groups(axes: &Axes) -> bool {
     axes.sizes[axes.rank() - 1].is_multiple_of(GROUP)
 }
 
-/// The `address` and `scalars` of a generated kernel. An array has at least one element.
+/// The `address` and `scalars` of a generated kernel.
 fn push_operands<'a>(
     arguments: &mut Arguments,
+    queue: &Queue,
     program: &Program,
     operands: impl Iterator<Item = &'a Operand>,
 ) {
@@ -71,7 +72,16 @@ fn push_operands<'a>(
         }
     };
     arguments.words(operands.enumerate().map(address));
-    arguments.words(program.scalars.iter().copied().chain(program.scalars.is_empty().then_some(0)));
+
+    let (mut scalars, code) = (program.scalars.clone(), &program.code.instructions);
+    for instruction in code {
+        if let Operation::Uniform { draw, .. } = instruction.operation
+            && let Operation::Scalar(draw) = code[usize::from(draw)].operation
+        {
+            scalars[usize::from(draw)] = queue.relative_draw(program.scalars[usize::from(draw)]);
+        }
+    }
+    arguments.words(scalars).words([queue.draw_base()]);
 }
 
 /// How a reduction's terms are dealt out. It follows from their numbers alone.
@@ -115,7 +125,7 @@ impl Cuda {
 
         let mut arguments = Arguments::default();
         arguments.words([if map.unless_faulted { self.fault.address() } else { 0 }]);
-        push_operands(&mut arguments, map.program, operands());
+        push_operands(&mut arguments, &self.queue, map.program, operands());
         arguments.indices(index, [axes.len()]).loops(index, &axes);
         let function = self.kernels.generated(&map.program.code, variant)?;
         // SAFETY: these are the arguments of `map.cu`, whose loops visit the operands' elements.
@@ -186,7 +196,7 @@ impl Cuda {
         };
 
         let mut arguments = Arguments::default();
-        push_operands(&mut arguments, program, inputs.iter());
+        push_operands(&mut arguments, &self.queue, program, inputs.iter());
         let share = folded.len().div_ceil(dealing.splits).next_multiple_of(GROUP);
         arguments.words(outputs.iter().map(Operand::address));
         arguments

@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use cuda_sys::nvrtc::Compiler;
 use cuda_sys::{Context, Function, Module};
@@ -110,21 +111,21 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
-    pub fn new(context: &Context) -> Result<Self> {
+    pub fn new(context: &Context) -> Self {
         let (major, minor) = context.compute_capability();
         let arch = 10 * major + minor;
-        let loader = Loader {
-            context: context.clone(),
-            arch,
-            compiler: Compiler::load_for(arch)?,
-            disk: DiskCache::locate(),
-        };
-        Ok(Self {
+        let loader =
+            Loader { context: context.clone(), arch, compiler: None, disk: DiskCache::locate() };
+        Self {
             loader,
             generated: IndexMap::default(),
             written: IndexMap::default(),
             custom: IndexMap::default(),
-        })
+        }
+    }
+
+    pub fn load_compiler(&mut self) -> Result<()> {
+        self.loader.compiler().map(drop)
     }
 
     pub fn loaded(&self) -> u64 {
@@ -171,16 +172,23 @@ impl Kernels {
 struct Loader {
     context: Context,
     arch: u32,
-    compiler: Compiler,
+    compiler: Option<Arc<Compiler>>,
     disk: DiskCache,
 }
 
 impl Loader {
-    fn load(&self, source: &str, entry: &str, options: &[&str]) -> Result<Function> {
-        let (arch, version) = (self.arch, self.compiler.version());
+    fn compiler(&mut self) -> Result<Arc<Compiler>> {
+        if let Some(compiler) = &self.compiler {
+            return Ok(Arc::clone(compiler));
+        }
+        Ok(Arc::clone(self.compiler.insert(Arc::new(Compiler::load_for(self.arch)?))))
+    }
+
+    fn load(&mut self, source: &str, entry: &str, options: &[&str]) -> Result<Function> {
+        let compiler = self.compiler()?;
+        let (arch, version) = (self.arch, compiler.version());
         let key = format!("// sm_{arch}, NVRTC {version:?}, {options:?}\n{source}");
-        let cubin =
-            self.disk.get_or_insert(&key, || self.compiler.compile(source, arch, options))?;
+        let cubin = self.disk.get_or_insert(&key, || compiler.compile(source, arch, options))?;
         Ok(Module::load(&self.context, &cubin)?.function(entry)?)
     }
 }

@@ -1,6 +1,7 @@
 //! Matrix products, by cuBLASLt.
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use cuda_sys::cublaslt::{self, Handle, Matrix, Operands, Plan};
 use cuda_sys::{Context, Element};
@@ -16,14 +17,19 @@ const MAX_PLANS: usize = 4096;
 /// Some of the library's kernels put the batch on an axis of the grid that has this limit.
 const MAX_BATCH: usize = 65_535;
 
+#[derive(Default)]
 pub(super) struct Blas {
-    plans: FxHashMap<cublaslt::Matmul, Result<Plan, cuda_sys::Error>>,
-    handle: Handle,
+    /// Each with its name in the queue.
+    plans: FxHashMap<cublaslt::Matmul, (u64, Result<Arc<Plan>, cuda_sys::Error>)>,
+    handle: Option<Arc<Handle>>,
 }
 
 impl Blas {
-    pub fn new(context: &Context) -> Result<Self> {
-        Ok(Self { plans: FxHashMap::default(), handle: Handle::new(context)? })
+    pub fn handle(&mut self, context: &Context) -> Result<Arc<Handle>> {
+        if let Some(handle) = &self.handle {
+            return Ok(Arc::clone(handle));
+        }
+        Ok(Arc::clone(self.handle.insert(Arc::new(Handle::new(context)?))))
     }
 }
 
@@ -83,21 +89,23 @@ impl Cuda {
             bias: bias.is_some(),
             workspace_bytes: WORKSPACE_BYTES,
         };
-        let Blas { plans, handle } = &mut self.blas;
+        let (handle, plans) =
+            (self.blas.handle(self.queue.stream().context())?, &mut self.blas.plans);
+        let flops = 2.0 * output.layout.len() as f64 * key.k as f64;
         if plans.len() >= MAX_PLANS {
             plans.clear();
         }
-        let plan = match plans.entry(key) {
+        let (name, plan) = match plans.entry(key) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let plan = handle.plan(new.key());
-                new.insert(plan)
+                let plan = handle.plan(new.key()).map(Arc::new);
+                new.insert((self.queue.name_plan(), plan))
             }
         };
         let plan = match (plan, bias) {
-            (Ok(plan), _) => plan,
+            (Ok(plan), _) => Arc::clone(plan),
             // The library has no epilogue for some types and layouts.
-            (Err(_), Some(bias)) if !accumulate => {
+            (Err(cuda_sys::Error::Unsupported(_)), Some(bias)) if !accumulate => {
                 <dyn Backend>::copy(self, &bias.view(|row| row.broadcast(output.shape())), output)?;
                 return self.launch_matmul(&Matmul { bias: None, accumulate: true, ..*matmul });
             }
@@ -113,7 +121,17 @@ impl Cuda {
             alpha: 1.0,
             beta: f64::from(u8::from(accumulate)),
         };
+        let addresses = [
+            operands.a,
+            operands.b,
+            operands.d,
+            operands.bias,
+            operands.workspace,
+            accumulate.into(),
+        ];
         // SAFETY: the plan describes these operands, which the engine vouches for.
-        self.queue.call(|stream| unsafe { handle.run(plan, stream, operands) })
+        self.queue.call(*name, &addresses, flops, move |stream| unsafe {
+            handle.run(&plan, stream, operands)
+        })
     }
 }

@@ -45,19 +45,26 @@ pub(crate) struct Cuda {
 }
 
 impl Cuda {
-    /// Loads the libraries too, so that a device that opens can be used.
-    pub fn new(ordinal: usize) -> Result<Self> {
+    /// Each library is loaded when it is first needed.
+    pub fn new(ordinal: usize, replay: bool) -> Result<Self> {
         let context = Context::new(ordinal)?;
         let cuda = Self {
-            queue: Queue::new(Stream::new(&context)?),
-            kernels: Kernels::new(&context)?,
-            blas: Blas::new(&context)?,
+            queue: Queue::new(&context, replay)?,
+            kernels: Kernels::new(&context),
+            blas: Blas::default(),
             cudnn: Cudnn::NotLoaded,
             fault: DeviceBuffer::new(&context, size_of::<[i64; 3]>())?,
             workspace: 0,
         };
         cuda.clear_fault()?;
         Ok(cuda)
+    }
+
+    /// Loads the libraries that nearly every program needs, to learn whether they are there.
+    pub fn with_libraries(mut self) -> Result<Self> {
+        self.kernels.load_compiler()?;
+        self.blas.handle(self.queue.stream().context())?;
+        Ok(self)
     }
 
     pub fn stream(&self) -> &Stream {
@@ -157,11 +164,26 @@ impl Backend for Cuda {
         self.workspace = address;
     }
 
-    fn share_stream(&mut self) -> Option<Stream> {
-        Some(self.stream().clone())
+    fn share_stream(&mut self) -> Result<Option<Stream>> {
+        self.queue.stop_replaying()?;
+        Ok(Some(self.stream().clone()))
+    }
+
+    fn submit(&mut self) -> Result<()> {
+        self.queue.submit()
+    }
+
+    fn card_used(&self) -> Option<usize> {
+        self.stream().context().memory_info().ok().map(|info| info.total - info.free)
     }
 
     fn counters(&self) -> Counters {
-        Counters { launches: self.queue.launches(), kernels_loaded: self.kernels.loaded() }
+        let (replayed, in_graphs) = self.queue.replays();
+        Counters {
+            launches: self.queue.launches(),
+            kernels_loaded: self.kernels.loaded(),
+            replayed,
+            in_graphs,
+        }
     }
 }

@@ -63,9 +63,11 @@ impl Cuda {
         let Sample { weights, output, seed, draw, check } = *sample;
         let mut arguments = Arguments::default();
         arguments.words(self.check(check)).words([weights.address(), output.address()]);
-        arguments
-            .sizes([weights.shape()[0], weights.shape()[1], output.shape()[1]])
-            .words([seed, draw]);
+        arguments.sizes([weights.shape()[0], weights.shape()[1], output.shape()[1]]).words([
+            seed,
+            self.queue.relative_draw(draw),
+            self.queue.draw_base(),
+        ]);
         let function =
             self.kernels.written(Written::new(gpu_kernels::SAMPLE, "sample", weights.dtype))?;
         // SAFETY: these are the arguments of `sample.cu`, with a warp for each element of the output.

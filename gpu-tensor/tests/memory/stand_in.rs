@@ -1,0 +1,88 @@
+//! CUDA devices on a stand-in driver, which has two 1 GiB cards and fails on request.
+
+use std::ffi::c_void;
+
+use cuda_sys::stand_in::{self, StandIn, Usage};
+use gpu_tensor::{Cause, Error};
+
+use super::*;
+
+/// The arena loads its mover when it opens, but nothing here makes it move a block.
+extern "C" fn never_launched(_: *const *const c_void) {
+    std::process::abort();
+}
+
+fn open(driver: &StandIn, card: usize) -> Device {
+    driver.define_kernel("move_down", never_launched);
+    Device::cuda(card).open().unwrap()
+}
+
+fn upload(bytes: usize, device: &Device) -> Result<Tensor> {
+    Tensor::from_slice(&vec![7u8; bytes], &[bytes], device)
+}
+
+#[test]
+fn the_second_card_is_used_from_any_thread_and_the_first_is_never_touched() {
+    stand_in::run(|driver| {
+        let device = open(driver, 1);
+        let tensor = upload(100 * MIB, &device).unwrap();
+        let full = driver.usage(1).bytes;
+        let elsewhere = std::thread::spawn(move || {
+            assert_eq!(tensor.narrow(0, 5, 2).unwrap().to_vec::<u8>().unwrap(), [7, 7]);
+            drop(tensor);
+            device.trim().unwrap();
+            device
+        });
+        let device = elsewhere.join().unwrap();
+        assert!(full - driver.usage(1).bytes >= 100 * MIB);
+        std::thread::spawn(move || drop(device)).join().unwrap();
+        assert_eq!((driver.usage(0), driver.usage(1).bytes), (Usage::default(), 0));
+    });
+}
+
+#[test]
+fn a_refused_growth_blames_other_processes_and_passes_with_them() {
+    stand_in::run(|driver| {
+        let device = open(driver, 0);
+        driver.set_capacity(0, 64 * MIB);
+        let error = upload(100 * MIB, &device).unwrap_err();
+        assert!(
+            matches!(&error, Error::OutOfMemory(report) if report.cause == Cause::OtherProcesses),
+            "{error}"
+        );
+        driver.set_capacity(0, 1024 * MIB);
+        upload(100 * MIB, &device).unwrap();
+    });
+}
+
+#[test]
+fn an_old_driver_is_named_and_auto_takes_the_cpu() {
+    stand_in::run(|driver| {
+        driver.set_version(11, 8);
+        let refusal = Device::cuda(0).open().unwrap_err().to_string();
+        assert!(refusal.contains("11.8"), "{refusal}");
+        let device = Device::auto().open().unwrap();
+        assert_eq!(
+            (device.to_string(), device.why_no_gpu().unwrap().to_string()),
+            ("cpu".into(), refusal)
+        );
+    });
+}
+
+#[test]
+fn a_sticky_error_asks_for_a_restart_and_everything_still_drops() {
+    stand_in::run(|driver| {
+        let device = open(driver, 0);
+        let tensor = upload(MIB, &device).unwrap();
+        driver.lose_context(0);
+        let results = [
+            tensor.to_bytes().map(drop),
+            upload(MIB, &device).map(drop),
+            device.synchronize(),
+            device.trim(),
+        ];
+        for message in results.map(|result| result.unwrap_err().to_string()) {
+            assert!(message.contains("restart"), "{message}");
+        }
+    });
+}

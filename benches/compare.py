@@ -7,7 +7,7 @@
 
 A case is NAME[:VARIANTS[:KEYS]]. VARIANTS are PyTorch's: all of them if empty, or `none`.
 KEYS go to both sides, except those that only `workloads` has: literal=1, channels_last=1,
-budget=SIZE, no-recompute and no-fusion.
+budget=SIZE, no-recompute, no-fusion and no-replay.
 
 Exit status: 0 if every run finished, nothing leaked and every dry run gave the GPU's peak; else 1.
 """
@@ -39,7 +39,7 @@ VARIANTS = {
     "oom": [],
 }
 EVERY_CASE = ["conv", "dynamics", "lstm", "lstm-seq", "wgan", "wgan::batchnorm=1", "resnet18"]
-OUR_FLAGS = {"budget", "no-recompute", "no-fusion"}
+OUR_FLAGS = {"budget", "no-recompute", "no-fusion", "no-replay"}
 OUR_KEYS = {"literal", "channels_last"}
 COLUMNS = [
     "Workload",

@@ -37,6 +37,8 @@ pub struct Report {
     pub evictions: u64,
     /// Per timed step.
     pub launches: u64,
+    /// Those of them that went as part of a CUDA graph.
+    pub replayed_launches: u64,
     /// Compiled or read from the cache, over the whole run.
     pub kernels_loaded: u64,
     /// Of [`Workload::results`](crate::Workload::results) at the end. A dry run has none.
@@ -91,6 +93,7 @@ impl Case {
             moved_bytes: per_step(after.moved_bytes, before.moved_bytes),
             recomputed_ops: per_step(after.recomputed_ops, before.recomputed_ops),
             evictions: per_step(after.evictions, before.evictions),
+            replayed_launches: per_step(after.replayed_launches, before.replayed_launches),
             launches: per_step(after.launches, before.launches),
             kernels_loaded: after.kernels_loaded,
             checksum,

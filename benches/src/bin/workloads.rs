@@ -41,6 +41,9 @@ struct Arguments {
     /// Store the result of every pointwise op
     #[arg(long)]
     no_fusion: bool,
+    /// Launch every kernel by itself, never as part of a CUDA graph
+    #[arg(long)]
+    no_replay: bool,
 
     /// Timed steps, after two untimed ones
     #[arg(long, value_name = "N", default_value_t = 10)]
@@ -91,6 +94,7 @@ fn run(arguments: Arguments, started: Instant) -> Result<Output> {
     let mut builder = (arguments.device.seed(arguments.seed))
         .recompute(!arguments.no_recompute)
         .fusion(!arguments.no_fusion)
+        .replay(!arguments.no_replay)
         .precision(match arguments.precision {
             Precision::F32 => gpu_tensor::Precision::F32,
             Precision::Tf32 => gpu_tensor::Precision::Tf32,

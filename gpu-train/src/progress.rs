@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use gpu_tensor::{ByteSize, Device};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressStyle};
 
 const REDRAW_EVERY: Duration = Duration::from_millis(100);
 /// How many plain lines follow that of the first step.
@@ -22,8 +22,7 @@ impl Progress {
     pub fn new(device: &Device, steps: usize) -> Self {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len}  {msg}  {eta} left")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar =
-            ProgressBar::new(steps as u64).with_style(style).with_finish(ProgressFinish::Abandon);
+        let bar = ProgressBar::new(steps as u64).with_style(style);
         Self { device: device.clone(), steps, bar, reported: (Instant::now(), 0) }
     }
 

@@ -123,7 +123,7 @@ fn a_budget_under_the_usual_peak_changes_no_bit() {
 #[test]
 fn a_dry_run_reports_memory_and_no_losses() {
     let report = train(verse(), "--device dry-run --steps 2 --json").json();
-    assert!(report["peak_live_bytes"].as_u64().unwrap() > 10 << 20);
+    assert!(report["peak_live_bytes"].as_u64().unwrap() > 20 << 20);
     assert!(report["final_loss"].is_null());
 }
 

@@ -10,6 +10,8 @@ use crate::options::{Options, positive, up_to};
 use crate::report::Report;
 
 const EMBEDDING: usize = 64;
+/// How often the text is read by default, within limits on the number of steps.
+const PASSES: usize = 10;
 const WARM_UP_STEPS: usize = 20;
 /// A batch is put together on the host, where running out of memory cannot be caught.
 const MAX_BATCH_CHARACTERS: usize = 1 << 26;
@@ -25,16 +27,16 @@ pub struct Recipe {
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = up_to(1 << 20))]
     length: usize,
 
-    /// Units in each layer of the LSTM
-    #[arg(long, value_name = "N", default_value_t = 256, value_parser = up_to(1 << 20))]
-    hidden: usize,
+    /// Units in each layer of the LSTM [default: 128, or 256 from 500,000 characters]
+    #[arg(long, value_name = "N", value_parser = up_to(1 << 20))]
+    hidden: Option<usize>,
 
     /// Layers of the LSTM
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(64))]
     layers: usize,
 
     /// Adam's learning rate at its highest
-    #[arg(long, value_name = "RATE", default_value_t = 0.005, value_parser = positive)]
+    #[arg(long, value_name = "RATE", default_value_t = 0.01, value_parser = positive)]
     learning_rate: f64,
 
     /// Characters to draw from the trained model
@@ -54,11 +56,13 @@ struct Model {
 }
 
 impl Model {
-    fn new(characters: usize, recipe: &Recipe, device: &Device) -> gpu_tensor::Result<Self> {
+    fn new(corpus: &Corpus, recipe: &Recipe, device: &Device) -> gpu_tensor::Result<Self> {
+        let characters = corpus.vocabulary.characters().len();
+        let hidden = recipe.hidden.unwrap_or(if corpus.len() < 500_000 { 128 } else { 256 });
         Ok(Self {
             embedding: Embedding::new(characters, EMBEDDING, device)?,
-            lstm: Lstm::builder(EMBEDDING, recipe.hidden).layers(recipe.layers).build(device)?,
-            head: Linear::new(recipe.hidden, characters, device)?,
+            lstm: Lstm::builder(EMBEDDING, hidden).layers(recipe.layers).build(device)?,
+            head: Linear::new(hidden, characters, device)?,
         })
     }
 
@@ -87,12 +91,11 @@ impl Recipe {
     pub fn train(&self, options: &Options) -> Result<Report> {
         let corpus = self.read(options)?;
         let device = options.open_device()?;
-        let model = Model::new(corpus.vocabulary.characters().len(), self, &device)?;
+        let model = Model::new(&corpus, self, &device)?;
         let mut adam = Adam::new(model.parameters(), self.learning_rate)?;
 
-        // More passes than this over a small text only learn it by heart.
-        let passes = 12 * corpus.training.len() / (self.batch * self.length);
-        let steps = options.steps.unwrap_or(passes.clamp(50, 2000));
+        let steps_for_passes = PASSES * corpus.len() / (self.batch * self.length);
+        let steps = options.steps.unwrap_or(steps_for_passes.clamp(150, 2000));
         let mut random = fastrand::Rng::with_seed(options.seed);
         let history = train(&device, steps, |step| {
             let starts =
@@ -186,6 +189,10 @@ impl Corpus {
         }
         training.extend(rest);
         Self { vocabulary, training, held_out }
+    }
+
+    fn len(&self) -> usize {
+        self.training.len() + self.held_out.len()
     }
 }
 

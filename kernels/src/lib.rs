@@ -26,3 +26,15 @@ pub const SAMPLE: &str = include_str!("sample.cu");
 pub const CUMSUM: &str = include_str!("cumsum.cu");
 /// Sorting.
 pub const SORT: &str = include_str!("sort.cu");
+/// A Conv1d with few channels, and its input's gradient.
+pub const NARROW_CONV: &str = concat!(
+    include_str!("narrow_conv_ptx.cuh"),
+    include_str!("narrow_conv.cuh"),
+    include_str!("narrow_conv.cu")
+);
+/// The gradients of such a convolution's weight and bias.
+pub const NARROW_CONV_WEIGHT: &str = concat!(
+    include_str!("narrow_conv_ptx.cuh"),
+    include_str!("narrow_conv.cuh"),
+    include_str!("narrow_conv_weight.cu")
+);

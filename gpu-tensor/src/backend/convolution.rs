@@ -1,7 +1,7 @@
 //! The description of a convolution's three passes, which every back end shares.
 
 use super::{Operand, cpu, cuda};
-use crate::device::DeviceKind;
+use crate::device::{DeviceKind, NarrowConv};
 use crate::dtype::DType;
 use crate::layout::Layout;
 
@@ -43,6 +43,7 @@ pub(crate) struct Convolution {
     pub dtype: DType,
     /// Whether `f32` inputs may be rounded to TF32.
     pub tf32: bool,
+    pub narrow_conv: NarrowConv,
     pub channels_last: bool,
     /// `[batch, inputs, height, width]`
     pub x: Layout,

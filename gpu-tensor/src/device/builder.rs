@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use gpu_alloc::{Arena, ByteSize, Purpose, Tag};
 use parking_lot::Mutex;
 
-use super::{Device, DeviceKind, Precision, Shared};
+use super::{Device, DeviceKind, NarrowConv, Precision, Shared};
 use crate::backend::Backend;
 use crate::backend::cpu::Cpu;
 use crate::backend::cuda::{Cuda, WORKSPACE_BYTES};
@@ -31,6 +31,7 @@ pub struct DeviceBuilder {
     guard_bytes: bool,
     cudnn: bool,
     replay: bool,
+    narrow_conv: NarrowConv,
 }
 
 impl DeviceBuilder {
@@ -46,6 +47,7 @@ impl DeviceBuilder {
             guard_bytes: false,
             cudnn: true,
             replay: true,
+            narrow_conv: NarrowConv::Auto,
         }
     }
 
@@ -102,6 +104,12 @@ impl DeviceBuilder {
         Self { replay, ..self }
     }
 
+    /// Overrules the choice between the narrow Conv1d kernels and cuDNN, to compare them. The
+    /// default is [`NarrowConv::Auto`].
+    pub fn narrow_conv(self, narrow_conv: NarrowConv) -> Self {
+        Self { narrow_conv, ..self }
+    }
+
     /// Poisons fresh memory and surrounds each block with bytes that [`Device::check_guards`]
     /// verifies. It is slow, and meant for testing kernels.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
@@ -152,6 +160,7 @@ impl DeviceBuilder {
             description,
             no_gpu,
             precision: self.precision,
+            narrow_conv: self.narrow_conv,
             workspace_bytes,
             max_graph_ops: self.max_graph_ops,
             graph_ops: AtomicUsize::new(0),

@@ -50,6 +50,19 @@ pub enum Precision {
     Tf32,
 }
 
+/// When a GPU runs Conv1d with this crate's own kernels in place of cuDNN's. They take `f32`, a
+/// stride of 1, one group, up to 128 channels on each side and kernel sizes up to 7.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum NarrowConv {
+    /// By a rule on shapes: for long signals and small weights.
+    Auto,
+    /// Whenever they can.
+    Always,
+    /// For no shape.
+    Never,
+}
+
 /// An open device. Clones share it, and it closes when they and its tensors are all gone.
 #[derive(Clone)]
 pub struct Device(pub(crate) Arc<Shared>);
@@ -59,6 +72,7 @@ pub(crate) struct Shared {
     description: String,
     no_gpu: Option<Error>,
     precision: Precision,
+    pub narrow_conv: NarrowConv,
     workspace_bytes: usize,
     pub max_graph_ops: usize,
     /// Ops that are waiting for a backward pass.

@@ -7,7 +7,7 @@ use cuda_sys::Element;
 use cuda_sys::cudnn::{self, Handle, Plan, Tensor4};
 use rustc_hash::FxHashMap;
 
-use super::{Cuda, Queue};
+use super::{Cuda, Queue, narrow_conv};
 use crate::backend::convolution::{Convolution, ConvolutionOperands, Needs, Pass};
 use crate::backend::{Backend, Operand, unfolded};
 use crate::dtype::DType;
@@ -23,6 +23,9 @@ const MAX_SCRATCH_BYTES: usize = 256 << 20;
 
 /// It must choose as [`Cuda::launch_convolution`] does.
 pub(crate) fn needs(convolution: &Convolution) -> Needs {
+    if narrow_conv::is_chosen(convolution) {
+        return Needs { scratch_bytes: 0, takes_bias: true };
+    }
     let Convolution { x, w, y, dtype, .. } = convolution;
     let operands = (x.len() + w.len() + y.len()) * dtype.size();
     let extra = operands.saturating_mul(4).clamp(1 << 20, MAX_EXTRA_BYTES);
@@ -117,6 +120,9 @@ impl Cuda {
         convolution: &Convolution,
         operands: &ConvolutionOperands<'_>,
     ) -> Result<()> {
+        if narrow_conv::is_chosen(convolution) {
+            return self.launch_narrow_conv(convolution, operands);
+        }
         if self.convolve_by_cudnn(convolution, operands)? {
             return Ok(());
         }

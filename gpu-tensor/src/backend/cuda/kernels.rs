@@ -31,12 +31,20 @@ pub(super) struct Written {
     dtype: DType,
     index: IndexType,
     constants: SmallVec<[(&'static str, usize); 4]>,
+    shared_bytes: u32,
 }
 
 impl Written {
     /// `dtype` is the family's `T`.
     pub fn new(family: &'static str, entry: &'static str, dtype: DType) -> Self {
-        Self { family, entry, dtype, index: IndexType::U64, constants: SmallVec::new() }
+        Self {
+            family,
+            entry,
+            dtype,
+            index: IndexType::U64,
+            constants: SmallVec::new(),
+            shared_bytes: 0,
+        }
     }
 
     pub fn index(self, index: IndexType) -> Self {
@@ -46,6 +54,12 @@ impl Written {
     pub fn constant(mut self, name: &'static str, value: usize) -> Self {
         self.constants.push((name, value));
         self
+    }
+
+    /// The dynamic shared memory of its launches, if that may be over the usual 48 KiB. It must
+    /// follow from the constants.
+    pub fn shared_bytes(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
     }
 
     fn key(&self) -> impl Hash + Eq {
@@ -151,6 +165,9 @@ impl Kernels {
             None => {
                 let function =
                     self.loader.load(&kernel.to_string(), kernel.entry, WRITTEN_OPTIONS)?;
+                if kernel.shared_bytes > 0 {
+                    function.allow_shared_bytes(kernel.shared_bytes)?;
+                }
                 self.written.insert_full(kernel, function).0
             }
         };

@@ -9,6 +9,7 @@ mod elementwise;
 mod indexed;
 mod kernels;
 mod matmul;
+mod narrow_conv;
 mod pooling;
 mod queue;
 mod rows;

@@ -12,10 +12,15 @@ use crate::dtype::DType;
 const FLOATS: [DType; 2] = [DType::F32, DType::F64];
 const NUMBERS: [DType; 5] = [DType::F32, DType::F64, DType::I32, DType::I64, DType::U8];
 
-/// Compiles for each architecture in `NVRTC_ARCHS`.
-pub(super) fn compile_everywhere(source: &str, options: &[&str]) {
+/// Those in `NVRTC_ARCHS`.
+pub(super) fn architectures() -> Vec<u32> {
     let archs = std::env::var("NVRTC_ARCHS").unwrap_or("90".into());
-    for arch in archs.split_whitespace().map(|arch| arch.parse().unwrap()) {
+    archs.split_whitespace().map(|arch| arch.parse().unwrap()).collect()
+}
+
+/// Compiles for each of the [`architectures`].
+pub(super) fn compile_everywhere(source: &str, options: &[&str]) {
+    for arch in architectures() {
         let cubin = Compiler::load_for(arch).unwrap().compile(source, arch, options).unwrap();
         assert!(cubin.starts_with(b"\x7fELF"));
     }

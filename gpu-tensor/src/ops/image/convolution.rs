@@ -30,11 +30,12 @@ use crate::tensor::Tensor;
 ///
 /// | Where | Scratch |
 /// |---|---|
+/// | A GPU, with the [narrow kernels](crate::NarrowConv) | none |
 /// | A GPU: one group, and either TF32 with channels last in multiples of 8, or `f32` with channels first and not the weight's gradient | 4 times the operands, from 1 to 32 MiB |
 /// | A GPU, otherwise | that plus the operands, up to 256 MiB, past which the batch goes in parts |
 /// | The CPU | up to 8 MiB |
 ///
-/// It is never less than one window of the input and one position of the output.
+/// Any scratch is at least one window of the input and one position of the output.
 #[track_caller]
 pub fn conv<const N: usize>(
     input: &Tensor,

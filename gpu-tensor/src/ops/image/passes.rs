@@ -106,7 +106,8 @@ impl Passes {
         let (Self { steps, channels_last, .. }, [x, w, y]) = (self, layouts);
         let dtype = inputs[0].dtype();
         let tf32 = dtype == DType::F32 && inputs[0].device().tf32();
-        Convolution { pass, dtype, tf32, channels_last, x, w, y, steps }
+        let narrow_conv = inputs[0].device().0.narrow_conv;
+        Convolution { pass, dtype, tf32, narrow_conv, channels_last, x, w, y, steps }
     }
 
     /// The pass's result, and then the bias's gradient if that is asked for.

@@ -1,0 +1,53 @@
+// The instructions of the narrow convolutions that C++ has no words for. Before sm_80 a copy is
+// made at once, and there is no TF32.
+
+extern __shared__ __align__(16) f32 shared[];
+
+// Starts to copy `COUNT` floats, aligned to their size, into shared memory. Unless they are
+// `present`, nothing is read and zeros arrive.
+template <int COUNT> DEVICE void start_copy(f32* to, const f32* from, bool present) {
+#if __CUDA_ARCH__ >= 800
+    const u32 address = (u32)__cvta_generic_to_shared(to), bytes = present ? 4 * COUNT : 0;
+    if constexpr (COUNT == 4) {
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(bytes));
+    } else {
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(bytes), "n"(4 * COUNT));
+    }
+#else
+    struct __align__(4 * COUNT) Piece { f32 values[COUNT]; };
+    *(Piece*)to = present ? *(const Piece*)from : Piece{};
+#endif
+}
+
+// Makes a group of the copies that this thread has started since the last one.
+DEVICE void close_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's groups but the newest `PENDING`.
+template <int PENDING> DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
+
+DEVICE u32 to_tf32(f32 value) {
+    u32 rounded;
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+#else
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+#endif
+    return rounded;
+}
+
+// c[16, 8] += a[16, 8] · b[8, 8] across a warp. Lane 4g + q holds
+//   a[g, q], a[g + 8, q], a[g, q + 4], a[g + 8, q + 4];   b[q, g], b[q + 4, g];
+//   c[g, 2q], c[g, 2q + 1], c[g + 8, 2q], c[g + 8, 2q + 1].
+DEVICE void mma(f32 (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}

@@ -141,6 +141,11 @@ impl Scalar {
         dtype.integer_range().is_none_or(|(low, high)| (low..=high).contains(&self.to_f64()))
     }
 
+    /// The number to store in a `dtype`: for `Bool`, whether it is other than zero.
+    pub(crate) fn stored_as(self, dtype: DType) -> Self {
+        if dtype == DType::Bool { (self.to_f64() != 0.0).into() } else { self }
+    }
+
     /// The nearest number that `dtype` holds without wrapping around.
     pub(crate) fn saturated(self, dtype: DType) -> Self {
         match dtype.integer_range() {

@@ -19,6 +19,7 @@ mod autograd;
 #[allow(unsafe_code)]
 mod backend;
 mod device;
+mod display;
 mod dtype;
 mod engine;
 mod error;
@@ -46,7 +47,7 @@ pub use generator::{Generator, GeneratorState};
 pub use gpu_alloc::{ByteSize, Cause, Holder, OutOfMemory, Purpose};
 pub use layout::MAX_RANK;
 pub use memory::{Activity, Memory};
-pub use ops::{Axes, CustomKernel, KeepDim, Operand, fused};
+pub use ops::{Axes, CustomKernel, Interpolation, KeepDim, Operand, fused};
 pub use parameter::{Parameter, Role};
 pub use pinned::Pinned;
 pub use scope::{attribute, full_precision, is_grad_enabled, no_grad};

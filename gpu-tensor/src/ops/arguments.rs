@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use crate::dtype::Scalar;
 use crate::error::{Result, ensure};
+use crate::layout::Dims;
 use crate::tensor::Tensor;
 
 /// The other side of an arithmetic op: a tensor, a reference to one, a number, or the `Result`
@@ -14,7 +15,7 @@ pub trait Operand: sealed::Resolve {}
 
 impl<T: sealed::Resolve> Operand for T {}
 
-/// The axes that a reduction removes: one, an array or a slice of them, or `..` for all.
+/// The axes that an op works on: one, an array or a slice of them, or `..` for all.
 pub trait Axes: sealed::List {}
 
 impl<T: sealed::List> Axes for T {}
@@ -119,7 +120,7 @@ pub(crate) struct Folded {
 
 impl Folded {
     /// `shape` with the folded axes at size 1.
-    pub fn kept_shape(&self, shape: &[usize]) -> crate::layout::Dims {
+    pub fn kept_shape(&self, shape: &[usize]) -> Dims {
         shape.iter().zip(&self.mask).map(|(&size, &folded)| if folded { 1 } else { size }).collect()
     }
 
@@ -167,6 +168,13 @@ impl Tensor {
             ensure!(!repeated, name, "axis {axis} is given twice");
         }
         Ok(Folded { mask, keep: axes.keeps() })
+    }
+
+    /// The indices of `axes`, in rising order.
+    #[track_caller]
+    pub(crate) fn listed(&self, name: &'static str, axes: &impl Axes) -> Result<Dims> {
+        let Folded { mask, .. } = self.folded(name, axes)?;
+        Ok((0..self.rank()).filter(|&axis| mask[axis]).collect())
     }
 
     #[track_caller]

@@ -24,7 +24,7 @@ impl Tensor {
     ) -> Result<Self> {
         let (name, value) = (scope::tag("full").label, value.into());
         ensure!(value.fits(dtype), name, "{value} is out of range for {dtype}");
-        let value = if dtype == DType::Bool { (value.to_f64() != 0.0).into() } else { value };
+        let value = value.stored_as(dtype);
         formula!(|; value| value).generate(name, shape, &[value], dtype.arithmetic(), dtype, device)
     }
 

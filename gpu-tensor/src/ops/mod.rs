@@ -6,6 +6,7 @@ mod create;
 mod custom;
 mod image;
 mod index;
+mod interpolate;
 mod lstm;
 mod map;
 mod matmul;
@@ -13,13 +14,18 @@ mod normalize;
 mod operators;
 mod pointwise;
 mod random;
+mod rearrange;
 mod reduce;
+mod running;
 mod slice;
 mod softmax;
+mod sort;
+mod statistics;
 mod view;
 
 pub use arguments::{Axes, KeepDim, Operand};
 pub use custom::CustomKernel;
+pub use interpolate::Interpolation;
 
 /// Ops that do a layer's work in a few kernels. `gpu-nn` wraps them in the usual interfaces.
 pub mod fused {

@@ -5,7 +5,7 @@ use super::arguments::sealed::{Resolve, Resolved};
 use super::map::Wanted;
 use crate::dtype::{DType, Scalar};
 use crate::error::{Result, ensure};
-use crate::formula::{Formula, formula};
+use crate::formula::{Expr, Formula, formula};
 use crate::layout::Dims;
 use crate::scope;
 use crate::tensor::Tensor;
@@ -87,6 +87,12 @@ impl Tensor {
         erf: |x| x.erf();
         /// `max(x, 0)`.
         relu: |x| x.relu();
+        /// `log(1 + exp(x))`, computed without overflow.
+        softplus: |x| {
+            // `relu` and `abs` would each have a kink at 0, where this has none.
+            let above = x.gt(0.0);
+            above.select(x, 0.0) + above.select(-x, x).exp().log1p()
+        };
     }
 
     rounding! {
@@ -195,6 +201,23 @@ impl Tensor {
         )
     }
 
+    /// The point `weight` of the way from this to `end`: exactly this at 0, and `end` at 1.
+    #[track_caller]
+    pub fn lerp(&self, end: &Self, weight: impl Operand) -> Result<Self> {
+        fn between<'a>(start: Expr<'a>, end: Expr<'a>, weight: Expr<'a>) -> Expr<'a> {
+            let span = end - start;
+            weight.lt(0.5).select(start + weight * span, end - (1.0 - weight) * span)
+        }
+        match weight.resolve()? {
+            Resolved::Tensor(weight) => {
+                formula!(|a, b, w| between(a, b, w)).map("lerp", &[self, end, &weight], &[])
+            }
+            Resolved::Scalar(weight) => {
+                formula!(|a, b; w| between(a, b, w)).map("lerp", &[self, end], &[weight])
+            }
+        }
+    }
+
     /// PyTorch's `where`: `then` where this `bool` tensor is true, else `otherwise`.
     #[track_caller]
     pub fn if_else(&self, then: impl Operand, otherwise: impl Operand) -> Result<Self> {
@@ -221,10 +244,15 @@ impl Tensor {
         }
     }
 
-    /// `value` where the `bool` tensor `mask` is true, else this.
+    /// `value` where the `bool` tensor `mask` is true, else this. The type stays as it is.
     #[track_caller]
     pub fn masked_fill(&self, mask: &Self, value: impl Operand) -> Result<Self> {
-        let _scope = scope::composite("masked_fill");
+        let (_scope, dtype) = (scope::composite("masked_fill"), self.dtype());
+        let value = match value.resolve()? {
+            Resolved::Tensor(value) => value.to_dtype(dtype)?,
+            Resolved::Scalar(number) if dtype.is_float() => return mask.if_else(number, self),
+            Resolved::Scalar(number) => Self::full(&[], number, dtype, self.device())?,
+        };
         mask.if_else(value, self)
     }
 

@@ -1,6 +1,7 @@
 //! Random tensors. Each is a pure function of a generator's state, so it can be drawn again.
 
 use std::f64::consts::TAU;
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use crate::autograd::Op;
@@ -9,8 +10,9 @@ use crate::device::Device;
 use crate::dtype::{DType, Scalar};
 use crate::engine::{Checked, Kernel, Output};
 use crate::error::{Result, ensure};
-use crate::formula::Formula;
+use crate::formula::{Formula, formula};
 use crate::generator::{Generator, GeneratorState};
+use crate::scope;
 use crate::storage::check_shape;
 use crate::tensor::Tensor;
 
@@ -22,6 +24,12 @@ static NORMAL: LazyLock<Formula> = LazyLock::new(|| {
         let [radius, angle] = f.uniforms();
         vec![(-2.0 * (1.0 - radius).log()).sqrt() * (TAU * angle).cos()]
     })
+});
+
+/// Whole numbers of 31 and of 32 random bits.
+static WORDS: LazyLock<[Formula; 2]> = LazyLock::new(|| {
+    [(0, 31), (1, 32)]
+        .map(|(lane, bits)| Formula::new(|f| vec![f.uniforms()[lane] * 2f64.powi(bits)]))
 });
 
 impl Generator {
@@ -48,9 +56,37 @@ impl Generator {
     ) -> Result<Tensor> {
         ensure!(dtype.is_float(), name, "it draws floats, not {dtype}");
         check_shape(name, shape)?;
+        formula.generate(name, shape, &self.next_key(), dtype.arithmetic(), dtype, device)
+    }
+
+    /// The scalars of a random formula.
+    fn next_key(&self) -> [Scalar; 2] {
         let GeneratorState { seed, draws } = self.draw();
-        let key = [seed, draws].map(|word| Scalar::Int(word as i64));
-        formula.generate(name, shape, &key, dtype.arithmetic(), dtype, device)
+        [seed, draws].map(|word| Scalar::Int(word as i64))
+    }
+
+    /// `i64` drawn uniformly from `range`. Each is the remainder of 63 random bits, so the chances
+    /// differ by one part in `2^63 / range.len()` at most.
+    #[track_caller]
+    pub fn randint(&self, range: Range<i64>, shape: &[usize], device: &Device) -> Result<Tensor> {
+        let name = "randint";
+        let _scope = scope::composite(name);
+        let count = range.end.checked_sub(range.start).unwrap_or(0);
+        ensure!(count > 0, name, "{range:?} must hold from 1 to 2^63 - 1 numbers");
+        check_shape(name, shape)?;
+        let key = self.next_key();
+        let word =
+            |lane: usize| WORDS[lane].generate(name, shape, &key, DType::F64, DType::I64, device);
+        let within = formula!(|high, low; count, start| (high * 2f64.powi(32) + low).remainder(count) + start);
+        within.map(name, &[&word(0)?, &word(1)?], &[count.into(), range.start.into()])
+    }
+
+    /// `0, 1, ..., len - 1` in a random order, as `i64`.
+    #[track_caller]
+    pub fn randperm(&self, len: usize, device: &Device) -> Result<Tensor> {
+        let name = "randperm";
+        let _scope = scope::composite(name);
+        self.floats(name, &UNIFORM, &[len], DType::F64, device)?.argsort(0, false)
     }
 
     /// Draws `samples` indices along the last axis, with replacement, in proportion to `weights`.
@@ -90,6 +126,18 @@ impl Tensor {
     #[track_caller]
     pub fn randn(shape: &[usize], dtype: DType, device: &Device) -> Result<Self> {
         device.generator().randn(shape, dtype, device)
+    }
+
+    /// [`Generator::randint`] with the device's generator.
+    #[track_caller]
+    pub fn randint(range: Range<i64>, shape: &[usize], device: &Device) -> Result<Self> {
+        device.generator().randint(range, shape, device)
+    }
+
+    /// [`Generator::randperm`] with the device's generator.
+    #[track_caller]
+    pub fn randperm(len: usize, device: &Device) -> Result<Self> {
+        device.generator().randperm(len, device)
     }
 
     /// [`Generator::multinomial`] with the device's generator.

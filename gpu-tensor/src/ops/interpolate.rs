@@ -1,0 +1,63 @@
+//! Resizing by interpolation.
+
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::layout::Dims;
+use crate::scope;
+use crate::storage::check_shape;
+use crate::tensor::Tensor;
+
+/// How [`Tensor::interpolate`] finds the values between samples.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Interpolation {
+    /// Entry `i` is the old entry `i * old_size / new_size`, rounded down.
+    Nearest,
+    /// Linear along each axis, with the outer edges of the first and last samples staying put.
+    Linear,
+    /// The same with their centres staying put: PyTorch's `align_corners`.
+    LinearAlignCorners,
+}
+
+impl Tensor {
+    /// Resizes the last axes to `sizes`: one for signals, or two for images.
+    #[track_caller]
+    pub fn interpolate(&self, sizes: &[usize], mode: Interpolation) -> Result<Self> {
+        let name = "interpolate";
+        let _scope = scope::composite(name);
+        let (shape, first) = (self.shape(), self.rank().saturating_sub(sizes.len()));
+        let possible =
+            sizes.len() <= self.rank() && !shape[first..].contains(&0) && !sizes.contains(&0);
+        ensure!(possible, name, "the last axes of {shape:?} cannot be resized to {sizes:?}");
+        if mode != Interpolation::Nearest {
+            self.expect_floats(name)?;
+        }
+        let mut axes =
+            (first..self.rank()).zip(sizes).rev().filter(|&(axis, &size)| size != shape[axis]);
+        axes.try_fold(self.unchanged(), |resized, (axis, &size)| {
+            check_shape(name, &[shape[axis], size])?;
+            resized.resized(axis, size, mode)
+        })
+    }
+
+    fn resized(&self, axis: usize, size: usize, mode: Interpolation) -> Result<Self> {
+        let (old, entries) = (self.shape()[axis] as i64, Self::arange(size, self.device())?);
+        let new = size as i64;
+        // Each new entry's place among the old, as a fraction, so that it is exact at any size.
+        let (numerator, denominator) = match mode {
+            Interpolation::Nearest => ((entries * old)?, new),
+            Interpolation::Linear => (((entries * (2 * old))? + (old - new))?.relu()?, 2 * new),
+            Interpolation::LinearAlignCorners => ((entries * (old - 1))?, (new - 1).max(1)),
+        };
+        let below = numerator.floor_div(denominator)?;
+        let lower = self.index_select(axis as isize, &below)?;
+        if mode == Interpolation::Nearest {
+            return Ok(lower);
+        }
+        let upper = self.index_select(axis as isize, &(below + 1)?.minimum(old - 1)?)?;
+        let weight = (numerator.remainder(denominator)?.to_dtype(DType::F64)? / denominator)?;
+        let mut along = Dims::from_elem(1, self.rank());
+        along[axis] = size;
+        lower.lerp(&upper, weight.to_dtype(self.dtype())?.reshape(&along))
+    }
+}

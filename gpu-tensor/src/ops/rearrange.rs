@@ -1,0 +1,142 @@
+//! Copies with elements moved, repeated, added around the edges or cleared.
+
+use super::Axes;
+use crate::autograd::Op;
+use crate::dtype::Scalar;
+use crate::engine::{Kernel, Output};
+use crate::error::{Result, ensure};
+use crate::layout::{Dims, Layout};
+use crate::scope;
+use crate::storage::check_shape;
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// The entries of each of `axes` in reverse.
+    #[track_caller]
+    pub fn flip(&self, axes: impl Axes) -> Result<Self> {
+        let name = "flip";
+        let op = Op::new(name, &[self])?;
+        let axes = self.listed(name, &axes)?;
+        let flipped = axes.iter().try_fold(self.untracked(), |flipped, &axis| {
+            let size = self.shape()[axis];
+            flipped.index_select(
+                axis as isize,
+                &(size as i64 - 1 - Self::arange(size, self.device())?)?,
+            )
+        })?;
+        let axes: Vec<isize> = axes.iter().map(|&axis| axis as isize).collect();
+        op.finish(flipped, move |flow| {
+            let gradient = flow.gradient()?.flip(&axes[..])?;
+            flow.add(0, gradient)
+        })
+    }
+
+    /// Tiles this `counts` times along each axis. Further counts, at the front, add axes.
+    #[track_caller]
+    pub fn repeat(&self, counts: &[usize]) -> Result<Self> {
+        let name = "repeat";
+        let _scope = scope::composite(name);
+        ensure!(
+            counts.len() >= self.rank(),
+            name,
+            "{counts:?} has no count for some axis of {:?}",
+            self.shape()
+        );
+        let mut shape = Dims::from_elem(1, counts.len() - self.rank());
+        shape.extend_from_slice(self.shape());
+        let mut tiled = self.unchanged();
+        for (axis, &count) in counts.iter().enumerate().rev().filter(|&(_, &count)| count != 1) {
+            let [outer, inner] =
+                [&shape[..axis], &shape[axis..]].map(|sizes| sizes.iter().product());
+            shape[axis] = shape[axis].saturating_mul(count);
+            check_shape(name, &shape)?;
+            tiled = tiled.reshape(&[outer, 1, inner])?.expand(&[outer, count, inner])?;
+        }
+        tiled.reshape(&shape)
+    }
+
+    /// Lengthens each of `axes` by `[before, after]` entries of `value`.
+    #[track_caller]
+    pub fn pad(
+        &self,
+        axes: impl Axes,
+        [before, after]: [usize; 2],
+        value: impl Into<Scalar>,
+    ) -> Result<Self> {
+        let name = "pad";
+        let (axes, value, dtype) = (self.listed(name, &axes)?, value.into(), self.dtype());
+        ensure!(value.fits(dtype), name, "{value} is out of range for {dtype}");
+        let mut shape = self.layout.shape.clone();
+        axes.iter().for_each(|&axis| {
+            shape[axis] = shape[axis].saturating_add(before).saturating_add(after)
+        });
+        check_shape(name, &shape)?;
+        if shape == self.layout.shape {
+            return Ok(self.unchanged());
+        }
+
+        let op = Op::new(name, &[self])?;
+        let layout = Layout::dense(&shape, &self.layout.memory_order());
+        let (value, padded_axes) = (value.stored_as(dtype), axes.clone());
+        let kernel = Kernel::new(move |launch| {
+            let (input, mut inside) = (&launch.inputs[0], launch.outputs[0].clone());
+            for &axis in &padded_axes {
+                let size = input.shape()[axis];
+                for (start, len) in [(0, before), (before + size, after)] {
+                    launch
+                        .backend
+                        .fill(value, &inside.view(|layout| layout.narrow(axis, start, len)))?;
+                }
+                inside = inside.view(|layout| layout.narrow(axis, before, size));
+            }
+            launch.backend.copy(input, &inside)
+        });
+        let [padded] = kernel.launch(name, &[self], [Output { dtype, layout }])?;
+        op.finish(padded, move |flow| {
+            let shape = flow.input_shape(0);
+            let crop =
+                |gradient: Self, &axis: &usize| gradient.narrow(axis as isize, before, shape[axis]);
+            let gradient = axes.iter().try_fold(flow.gradient()?, crop)?;
+            flow.add(0, gradient)
+        })
+    }
+
+    /// Lengthens each of `axes` by `[before, after]` entries that mirror those next to its ends.
+    /// The ends are not repeated, so both must be less than the axis's size.
+    #[track_caller]
+    pub fn pad_reflect(&self, axes: impl Axes, [before, after]: [usize; 2]) -> Result<Self> {
+        let name = "pad_reflect";
+        let _scope = scope::composite(name);
+        self.listed(name, &axes)?.into_iter().try_fold(self.unchanged(), |padded, axis| {
+            let (size, shape, axis) = (self.shape()[axis], self.shape(), axis as isize);
+            ensure!(
+                before.max(after) < size,
+                name,
+                "axis {axis} of {shape:?} is too short to mirror [{before}, {after}]"
+            );
+            let mirror = |start, len| padded.narrow(axis, start, len)?.flip(axis);
+            Self::cat(&[&mirror(1, before)?, &padded, &mirror(size - 1 - after, after)?], axis)
+        })
+    }
+
+    /// Each matrix with zeros above a diagonal: 0 is the main one, and those above it are positive.
+    #[track_caller]
+    pub fn tril(&self, diagonal: i64) -> Result<Self> {
+        let _scope = scope::composite("tril");
+        self.masked_fill(&self.diagonals("tril")?.gt(diagonal)?, 0)
+    }
+
+    /// Each matrix with zeros below a diagonal, which is counted as for [`Tensor::tril`].
+    #[track_caller]
+    pub fn triu(&self, diagonal: i64) -> Result<Self> {
+        let _scope = scope::composite("triu");
+        self.masked_fill(&self.diagonals("triu")?.lt(diagonal)?, 0)
+    }
+
+    /// Which diagonal each element of a matrix is on.
+    fn diagonals(&self, name: &'static str) -> Result<Self> {
+        ensure!(self.rank() >= 2, name, "it takes matrices, not {:?}", self.shape());
+        let count = |axis| Self::arange(self.size(axis)?, self.device());
+        count(-1)? - count(-2)?.unsqueeze(1)
+    }
+}

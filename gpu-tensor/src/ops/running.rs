@@ -1,0 +1,69 @@
+//! Running totals and products.
+
+use super::Axes;
+use super::arguments::Folded;
+use super::pointwise::identity;
+use crate::autograd::Op;
+use crate::backend::Fold;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::tensor::Tensor;
+
+impl Tensor {
+    /// The running totals along `axis`. Integers and booleans add up as `i64`.
+    #[track_caller]
+    pub fn cumsum(&self, axis: isize) -> Result<Self> {
+        let name = "cumsum";
+        let op = Op::new(name, &[self])?;
+        let dtype = if self.dtype().is_float() { self.dtype() } else { DType::I64 };
+        let totals = self
+            .to_dtype(dtype)?
+            .along_rows(name, axis, dtype, |launch, rows| launch.backend.cumsum(rows))?;
+        op.finish(totals, move |flow| {
+            let gradient = flow.gradient()?.flip(axis)?.cumsum(axis)?.flip(axis)?;
+            flow.add(0, gradient)
+        })
+    }
+
+    /// The product over `axes`. Integers and booleans multiply as `i64`.
+    #[track_caller]
+    pub fn prod(&self, axes: impl Axes) -> Result<Self> {
+        let name = "prod";
+        let op = Op::new(name, &[self])?;
+        let folded = self.folded(name, &axes)?;
+        let product = identity().fold(name, Fold::Product, &[self], &[], &folded)?.swap_remove(0);
+        let x = op.save_input(0, self);
+        op.finish(product, move |flow| {
+            let x = flow.saved(&x)?;
+            let gradient = flow.gradient()?.reshape(&folded.kept_shape(x.shape()))?;
+            flow.add(0, (x.other_factors(&folded)? * gradient)?)
+        })
+    }
+
+    /// For each element, the product of the others that are folded with it.
+    fn other_factors(&self, folded: &Folded) -> Result<Self> {
+        if self.is_empty() {
+            return self.zeros_like();
+        }
+        let mut order: Vec<isize> = (0..self.rank() as isize).collect();
+        let mut back = order.clone();
+        order.sort_by_key(|&axis| folded.mask[axis as usize]);
+        back.sort_by_key(|&place| order[place as usize]);
+        let (lines, count) = (self.permute(&order)?, folded.count(self.shape()));
+        let others = others_in_row(&lines.reshape(&[self.len() / count, count])?)?;
+        others.reshape(lines.shape())?.permute(&back)
+    }
+}
+
+/// Multiplies the two halves of each row, over and over. Unlike dividing the whole product by each
+/// element, this is right at zeros, and so are its own gradients.
+fn others_in_row(rows: &Tensor) -> Result<Tensor> {
+    let count = rows.shape()[1];
+    if count == 1 {
+        return rows.full_like(1);
+    }
+    let halves = rows.pad(1, [0, count % 2], 1)?.chunk(2, 1)?;
+    let other_pairs = others_in_row(&(&halves[0] * &halves[1])?)?;
+    Tensor::cat(&[(&other_pairs * &halves[1])?, (&other_pairs * &halves[0])?], 1)?
+        .narrow(1, 0, count)
+}

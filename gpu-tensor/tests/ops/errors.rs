@@ -1,5 +1,6 @@
 //! Bad arguments and bad data.
 
+use gpu_tensor::Interpolation::Linear;
 use gpu_tensor::fused::{cross_entropy, linear};
 use gpu_tensor::{DType, Device, Error, Parameter, Result, Tensor};
 
@@ -28,6 +29,7 @@ fn shape_errors_name_both_shapes_and_the_callers_line() -> Result<()> {
         a.maximum(&b) => ["[2, 3]", "[4, 5]"];
         a.pow(&b) => ["[2, 3]", "[4, 5]"];
         a.remainder(&b) => ["[2, 3]", "[4, 5]"];
+        a.lerp(&b, 0.5) => ["[2, 3]", "[4, 5]"];
         a.masked_fill(&mask, 0) => ["[2, 3]", "[4, 5]"];
         a.matmul(&b) => ["[2, 3]", "[4, 5]"];
         linear(&a, &b, None) => ["[2, 3]", "[4, 5]"];
@@ -62,6 +64,24 @@ fn bad_arguments_are_refused_with_their_cause() -> Result<()> {
         x.select(0, -3) => ["index -3"];
         x.split(&[1, 1], 1) => ["[1, 1]", "[2, 3]"];
         x.chunk(0, 1) => ["count"];
+        x.norm(f64::NAN, ..) => ["norm", "NaN"];
+        x.std(2, 1) => ["std", "axis 2"];
+        x.cumsum(2) => ["cumsum", "axis 2"];
+        x.sort(2, false) => ["sort", "axis 2"];
+        x.topk(4, 1) => ["k is 4", "[2, 3]"];
+        x.flip([0, 0]) => ["flip", "twice"];
+        x.repeat(&[2]) => ["[2]", "[2, 3]"];
+        x.repeat(&[usize::MAX, 2]) => ["repeat", "too many"];
+        x.pad(0, [usize::MAX, 1], 0) => ["pad", "too many"];
+        x.pad_reflect(1, [0, 3]) => ["too short", "[2, 3]"];
+        x.select(0, 0)?.tril(0) => ["matrices", "[3]"];
+        x.interpolate(&[1, 1, 1], Linear) => ["[1, 1, 1]", "[2, 3]"];
+        x.interpolate(&[usize::MAX], Linear) => ["interpolate", "too many"];
+        empty.interpolate(&[4], Linear) => ["[2, 0]", "[4]"];
+        whole.interpolate(&[4], Linear) => ["floats"];
+        whole.masked_fill(&x.gt(0)?, f64::INFINITY) => ["masked_fill", "out of range"];
+        Tensor::randint(3..3, &[2], &device) => ["3..3"];
+        Tensor::randint(i64::MIN..1, &[2], &device) => ["randint"];
         x.clamp(1, 0) => ["empty"];
         x.if_else(1, 0) => ["bool", "f32"];
         x.index_select(0, &x) => ["integers", "f32"];

@@ -10,6 +10,7 @@ import math
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -172,13 +173,47 @@ def countable(x: Tensor) -> Tensor:
     return x.byte() if x.dtype == torch.bool else x
 
 
+def norms(*orders: float) -> Function:
+    return lambda x: tuple(torch.linalg.vector_norm(x, order, 1) for order in orders)
+
+
+def sort(x: Tensor) -> tuple[Tensor, ...]:
+    order = partial(x.sort, dim=1, stable=True)
+    return *order(descending=False), *order(descending=True)
+
+
+def resized(mode: str, *sizes: tuple[int, ...], aligned: bool | None = None) -> Function:
+    def resize(x: Tensor, size: tuple[int, ...]) -> Tensor:
+        if len(size) == 1:
+            return F.interpolate(x, size, mode=mode, align_corners=aligned)
+        planar = mode.replace("linear", "bilinear")
+        return F.interpolate(x[:, None], size, mode=planar, align_corners=aligned)[:, 0]
+
+    return lambda x: tuple(resize(x, size) for size in sizes)
+
+
+ZEROS = listed([[0.0, 0.0, 0.0], [2.0, 0.0, -3.0], [0.0, 1.5, 0.0]])
+AT_ZERO = [kinked("zeros", ZEROS)]
+SPREADS = [
+    *FLOAT_LINES[:2],
+    *FLOAT_LINES[3:],
+    values("single", real(2, 1)),
+    kinked("offset", real(2, 8) + 512),
+    kinked("level", listed([[2.0, 2.0], [1.0, 3.0]])),
+]
+IMAGES = [*CUBES[:2], smooth("pixel", real(2, 1, 1))]
+BLENDS = [smooth("odd", real(3, 5), real(5, salt=1), real(3, 1, salt=2))]
 CHOICES = [
     smooth("odd", mask(3, 5), real(3, 5), real(5, salt=1)),
     smooth("empty", mask(0), real(0), real()),
     values("extreme", mask(13), EXTREME, EXTREME.flip(0)),
     values("integers", mask(7), whole(7), whole(7, dtype=torch.int32)),
 ]
-MASKED = [smooth("odd", real(3, 5), mask(5)), values("i32", whole(5, dtype=torch.int32), mask(5))]
+MASKED = [
+    smooth("odd", real(3, 5), mask(5)),
+    values("i32", whole(5, dtype=torch.int32), mask(5)),
+    values("bool", mask(3, 5), mask(5)),
+]
 PICKS = [
     smooth("odd", real(3, 5), indices(5, 3, 7)),
     smooth("cropped", real(3, 5, 2), indices(5, 2, 3, 1)),
@@ -250,6 +285,7 @@ ROWS: dict[str, tuple[Function, list[Case]]] = {
     "sigmoid": (torch.sigmoid, FLOATS),
     "erf": (torch.erf, FLOATS),
     "relu": (torch.relu, NUMBERS + KINKS),
+    "softplus": (F.softplus, [*FLOATS, smooth("zero", listed([0.0]))]),
     "floor": (torch.floor, NUMBERS),
     "ceil": (torch.ceil, NUMBERS),
     "round": (torch.round, NUMBERS),
@@ -278,6 +314,8 @@ ROWS: dict[str, tuple[Function, list[Case]]] = {
     "floor_div": (lambda a, b: (a / b).floor(), FLOAT_PAIRS),
     "remainder": (torch.remainder, FLOAT_PAIRS),
     "divide_by_number": (lambda x: (x // -4, x % -4, x % 3), typed(7)[:2]),
+    "lerp": (torch.lerp, BLENDS),
+    "lerp_number": (lambda a, b: (a.lerp(b, 0.25), a.lerp(b, 1)), FLOAT_PAIRS[:4]),
     "if_else": (torch.where, CHOICES),
     "masked_fill": (lambda x, where: x.masked_fill(where, -2), MASKED),
     "to_floats": (lambda x: (x.float(), x.double()), [kinked("odd", real(3, 5)), *typed(7)]),
@@ -297,6 +335,19 @@ ROWS: dict[str, tuple[Function, list[Case]]] = {
     "argmax": (lambda x: countable(x).argmax(1), LINES + TIED),
     "argmin_all": (lambda x: countable(x).argmin(), WHOLES + TIED),
     "any_all": (lambda x: (x.any(1).bool(), x.all(1).bool()), LINES + NO_TERMS),
+    "prod": (lambda x: x.prod(1), [*LINES, *NO_TERMS, smooth("zeros", ZEROS)]),
+    "prod_apart": (lambda x: x.prod(0, keepdim=True).prod(2, keepdim=True), CUBES[:3]),
+    "cumsum": (lambda x: x.cumsum(1), LINES + NO_TERMS),
+    "norm_1": (norms(1), FLOAT_LINES + NO_TERMS + AT_ZERO),
+    "norm_2": (lambda x: x.norm(2, 1, keepdim=True), FLOAT_LINES + NO_TERMS + AT_ZERO),
+    "norm_all": (torch.norm, [*FLOATS, kinked("zero", ZEROS[0])]),
+    "norm_infinite": (norms(INF, -INF), FLOAT_LINES + TIED + AT_ZERO),
+    "norm_any": (norms(3, 0.5, -1.5, 0), FLOAT_LINES + AT_ZERO),
+    "var": (lambda x: (x.var(1), x.var(1, correction=0, keepdim=True)), SPREADS),
+    "std": (lambda x: x.std(1), SPREADS),
+    "logsumexp": (lambda x: x.logsumexp(1), FLOAT_LINES + NO_TERMS + LARGE),
+    "sort": (sort, LINES + NO_TERMS + TIED),
+    "topk": (lambda x: (*x.topk(2, 1), *x.topk(0, -1)), CUBES[:2] + FLOAT_LINES[1:2]),
     "softmax": (lambda x: x.softmax(1), FLOAT_LINES + NO_TERMS + LARGE),
     "log_softmax": (lambda x: x.log_softmax(1), FLOAT_LINES + NO_TERMS + LARGE),
     "cross_entropy": (lambda x, y: F.cross_entropy(x, y, reduction="none"), CLASSES),
@@ -312,6 +363,18 @@ ROWS: dict[str, tuple[Function, list[Case]]] = {
     "split": (lambda x: (*x.split([1, 0, 4], 2), *x.chunk(2, 1), *x.unbind(1)), CUBES),
     "cat": (lambda a, b: torch.cat([a, b, a], 1), JOINS),
     "stack": (lambda x: torch.stack([x, x * x], -1), NUMBERS),
+    "flip": (lambda x: (x.flip(1), x.flip(0, -1)), CUBES),
+    "repeat": (lambda x: (x.repeat(2, 1, 2), x.repeat(2, 1, 1, 1), x.repeat(1, 0, 2)), CUBES),
+    "pad": (lambda x: (F.pad(x, (2, 0)), F.pad(x, (0, 0, 1, 2, 1, 2), value=7)), CUBES),
+    "pad_reflect": (
+        lambda x: (F.pad(x, (4, 0), "reflect"), F.pad(x, (1, 2, 1, 2), "reflect")),
+        [CUBE, CUBES[2]],
+    ),
+    "triangles": (lambda x: (x.tril(), x.tril(-1), x.triu(2)), [*CUBES, values("extreme", ROUGH)]),
+    "nearest": (resized("nearest", (12,), (5, 3)), IMAGES),
+    "linear_1d": (resized("linear", (12,), (3,), (1,)), IMAGES),
+    "linear_2d": (resized("linear", (7, 4)), IMAGES),
+    "aligned": (resized("linear", (4, 9), (1, 2), aligned=True), IMAGES),
     "gather": (lambda x, index: x.gather(1, index), PICKS),
     "index_select": (lambda x, index: x.index_select(1, index), LISTS),
     "embed": (lambda x, index: x[index], [smooth("odd", real(5, 3), indices(5, 2, 4))]),

@@ -111,7 +111,7 @@ impl Cases {
     }
 }
 
-const FAMILIES: &[fn(&mut Cases)] = &[spans, maps, reductions, products, rows, scatters];
+const FAMILIES: &[fn(&mut Cases)] = &[spans, maps, reductions, products, rows, sorts, scatters];
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -232,6 +232,9 @@ fn reductions(cases: &mut Cases) {
         let channels = |x: &[Tensor]| Ok([x[0].sum([0, 2, 3]), x[0].sum(1), x[0].sum([0, 2])]);
         cases.add("channels", &[whole(F32, &shape, 4)], channels);
     }
+    let near_one = |x: &[Tensor]| Ok(((&x[0] * 0.01)? + 1)?.prod(1));
+    cases.add("prod", &[real(F64, &[3, 40_001])], near_one).differentiated().tolerance =
+        Scaled(1e-10);
     cases.add("constant", &[real(F32, &[1000, 301])], |x| Ok(x[0].full_like(2)?.sum(..)));
 }
 
@@ -300,6 +303,17 @@ fn rows(cases: &mut Cases) {
             let loss = |x: &[Tensor]| Ok(cross_entropy(&(&x[0] * 8)?, &x[1], Some(3)));
             cases.add("cross_entropy", &inputs, loss).differentiated().rounded();
         }
+    }
+}
+
+fn sorts(cases: &mut Cases) {
+    for shape in [[1003, 10], [5, 257], [3, 4096], [3, 4097], [1, 100_003]] {
+        let sorted = |x: &[Tensor]| Ok([x[0].sort(1, false), x[0].sort(1, true), x[0].topk(7, 1)]);
+        cases.add("sort", &[real(F32, &shape)], sorted).differentiated();
+        cases.add("sort", &[whole(U8, &shape, 5)], sorted);
+        let totals = |x: &[Tensor]| Ok([x[0].cumsum(1), x[0].cumsum(0)]);
+        cases.add("cumsum", &[whole(F32, &shape, 9)], totals).differentiated();
+        cases.add("cumsum", &[whole(I32, &shape, 1 << 20)], totals);
     }
 }
 

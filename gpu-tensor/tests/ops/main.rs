@@ -6,8 +6,11 @@
 mod array;
 mod case;
 mod checks;
+mod cost;
+mod display;
 mod errors;
 mod large;
+mod overflow;
 mod random;
 mod runner;
 mod table;

@@ -84,6 +84,31 @@ fn multinomial_follows_each_rows_weights() -> Result<()> {
 }
 
 #[test]
+fn randint_is_uniform_over_small_and_vast_ranges() -> Result<()> {
+    let device = cpu().open()?;
+    assert_proportional(&values(Tensor::randint(-3..4, &[COUNT], &device)? + 3), &[1.0; 7]);
+    let vast = Tensor::randint(0..i64::MAX, &[COUNT], &device)?;
+    assert_proportional(&values(vast.remainder(16)), &[1.0; 16]);
+    assert_distributed(values(Ok(vast)), |x| x / i64::MAX as f64);
+    Ok(())
+}
+
+#[test]
+fn randperm_gives_every_order_equally_often() -> Result<()> {
+    let device = Device::cpu().threads(1).open()?;
+    let sorted = Tensor::randperm(5001, &device)?.sort(0, false)?.0;
+    assert_eq!(sorted.to_vec::<i64>()?, Vec::from_iter(0..5001));
+    assert!(Tensor::randperm(0, &device)?.is_empty());
+    let first_two = |_| {
+        let order = values(Tensor::randperm(3, &device));
+        order[0] * 3.0 + order[1]
+    };
+    let possible = [0.0, 1.0, 1.0, 1.0, 0.0, 1.0, 1.0, 1.0, 0.0];
+    assert_proportional(&Vec::from_iter((0..3000).map(first_two)), &possible);
+    Ok(())
+}
+
+#[test]
 fn a_view_of_a_draw_shows_the_same_numbers_however_it_is_computed() -> Result<()> {
     let corner =
         |device: Device| Tensor::randn(&[9, 7], F32, &device)?.t()?.slice(1, 2.., 3)?.copy();
@@ -114,6 +139,10 @@ fn the_gpu_draws_what_the_cpu_draws() -> Result<()> {
             });
         }
     }
+    compare("randint", Tolerance::SameBits, &|device| {
+        Tensor::randint(-5..1 << 50, &[COUNT], device)
+    });
+    compare("randperm", Tolerance::SameBits, &|device| Tensor::randperm(COUNT, device));
     assert!(failures.is_empty(), "{failures:#?}");
     devices[0].check_guards()
 }

@@ -1,5 +1,6 @@
 //! The ops under test. `fixtures.py` has a row of the same name for each, which gives its inputs.
 
+use gpu_tensor::Interpolation::{Linear, LinearAlignCorners, Nearest};
 use gpu_tensor::fused::{LstmWeights, cross_entropy, linear, lstm_span};
 use gpu_tensor::{DType, KeepDim, Result, Tensor};
 
@@ -37,6 +38,7 @@ table! {
     sigmoid: |x| x.sigmoid();
     erf: |x| x.erf();
     relu: |x| x.relu();
+    softplus: |x| x.softplus();
     floor: |x| x.floor();
     ceil: |x| x.ceil();
     round: |x| x.round();
@@ -58,6 +60,8 @@ table! {
     floor_div: |a, b| a.floor_div(b);
     remainder: |a, b| a.remainder(b);
     divide_by_number: |x| [x.floor_div(-4), x.remainder(-4), x.remainder(3)];
+    lerp: |a, b, weight| a.lerp(b, weight);
+    lerp_number: |a, b| [a.lerp(b, 0.25), a.lerp(b, 1)];
     if_else: |mask, a, b| mask.if_else(a, b);
     masked_fill: |x, mask| x.masked_fill(mask, -2);
     to_floats: |x| [DType::F32, DType::F64].map(|dtype| x.to_dtype(dtype));
@@ -78,6 +82,19 @@ table! {
     argmax: |x| x.argmax(1);
     argmin_all: |x| x.argmin(..);
     any_all: |x| [x.any(1), x.all(1)];
+    prod: |x| x.prod(1);
+    prod_apart: |x| x.prod(KeepDim([0, 2]));
+    cumsum: |x| x.cumsum(1);
+    norm_1: |x| x.norm(1, 1);
+    norm_2: |x| x.norm(2, KeepDim(1));
+    norm_all: |x| x.norm(2, ..);
+    norm_infinite: |x| [x.norm(f64::INFINITY, 1), x.norm(f64::NEG_INFINITY, 1)];
+    norm_any: |x| [3.0, 0.5, -1.5, 0.0].map(|p| x.norm(p, 1));
+    var: |x| [x.var(1, 1), x.var(KeepDim(1), 0)];
+    std: |x| x.std(1, 1);
+    logsumexp: |x| x.logsumexp(1);
+    sort: |x| [x.sort(1, false), x.sort(1, true)];
+    topk: |x| [x.topk(2, 1), x.topk(0, -1)];
     softmax: |x| x.softmax(1);
     log_softmax: |x| x.log_softmax(1);
     cross_entropy: |x, classes| cross_entropy(x, classes, None);
@@ -91,6 +108,15 @@ table! {
     split: |x| [x.split(&[1, 0, 4], 2), x.chunk(2, 1), x.unbind(1)];
     cat: |a, b| Tensor::cat(&[a, b, a], 1);
     stack: |x| Tensor::stack(&[x, &x.square()?], -1);
+    flip: |x| [x.flip(1), x.flip([0, -1])];
+    repeat: |x| [x.repeat(&[2, 1, 2]), x.repeat(&[2, 1, 1, 1]), x.repeat(&[1, 0, 2])];
+    pad: |x| [x.pad(-1, [2, 0], 0), x.pad([0, 1], [1, 2], 7)];
+    pad_reflect: |x| [x.pad_reflect(-1, [4, 0]), x.pad_reflect([1, 2], [1, 2])];
+    triangles: |x| [x.tril(0), x.tril(-1), x.triu(2)];
+    nearest: |x| [x.interpolate(&[12], Nearest), x.interpolate(&[5, 3], Nearest)];
+    linear_1d: |x| [12, 3, 1].map(|size| x.interpolate(&[size], Linear));
+    linear_2d: |x| x.interpolate(&[7, 4], Linear);
+    aligned: |x| [[4, 9], [1, 2]].map(|sizes| x.interpolate(&sizes, LinearAlignCorners));
     gather: |x, index| x.gather(1, index);
     index_select: |x, index| x.index_select(1, index);
     embed: |x, index| x.index_select(0, index);

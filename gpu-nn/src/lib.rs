@@ -49,6 +49,7 @@ mod embedding;
 mod init;
 mod linear;
 mod loss;
+pub mod models;
 mod module;
 mod norm;
 mod optim;

@@ -1,0 +1,5 @@
+//! Whole models, with the parameter names of their published weights.
+
+mod resnet;
+
+pub use resnet::{BasicBlock, ResNet};

@@ -4,9 +4,18 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use super::Operand;
 use super::map::Wanted;
-use crate::error::Result;
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
 use crate::formula::formula;
 use crate::tensor::Tensor;
+
+/// Refuses a `bool` result that could have been -1, which would read as `true`.
+#[track_caller]
+fn signed(name: &'static str, result: Tensor) -> Result<Tensor> {
+    let holds = result.dtype() != DType::Bool || !matches!(name, "sub" | "neg");
+    ensure!(holds, name, "bool has no -1: use ne or logical_not, or convert with to_dtype");
+    Ok(result)
+}
 
 macro_rules! operators {
     ($($op:ident $method:ident $sign:tt;)*) => {$(
@@ -16,7 +25,8 @@ macro_rules! operators {
             #[track_caller]
             fn $method(self, other: T) -> Result<Tensor> {
                 let formulas = [formula!(|a, b| a $sign b), formula!(|a; b| a $sign b)];
-                self.combine(stringify!($method), other.resolve()?, formulas, Wanted::default())
+                let name = stringify!($method);
+                signed(name, self.combine(name, other.resolve()?, formulas, Wanted::default())?)
             }
         }
 
@@ -66,7 +76,7 @@ impl Neg for &Tensor {
 
     #[track_caller]
     fn neg(self) -> Result<Tensor> {
-        formula!(|x| -x).map("neg", &[self], &[])
+        signed("neg", formula!(|x| -x).map("neg", &[self], &[])?)
     }
 }
 

@@ -162,8 +162,16 @@ impl Tensor {
     /// The quotient, rounded down. Integers can be divided only by a number, which is not zero.
     #[track_caller]
     pub fn floor_div(&self, divisor: impl Operand) -> Result<Self> {
-        let divisor = &self.divisor("floor_div", divisor)?;
-        combine!("floor_div", self, divisor, Wanted::default(), |a, b| a.floor_div(b))
+        let name = "floor_div";
+        let divisor = &self.divisor(name, divisor)?;
+        if !self.dtype().is_float() && matches!(divisor, Resolved::Scalar(Scalar::Int(_))) {
+            return combine!(name, self, divisor, Wanted::default(), |a, b| a.floor_div(b));
+        }
+        combine!(name, self, divisor, Wanted::default(), |a, b| {
+            // `1 / 0.1` rounds up to 10, though the remainder shows that 0.1 goes in only 9 times.
+            let whole = a.floor_div(b);
+            whole - whole.eq(a / b) * (2.0 * a.remainder(b).abs()).ge(b.abs())
+        })
     }
 
     /// What [`Tensor::floor_div`] leaves, which has the sign of the divisor.

@@ -89,6 +89,8 @@ fn bad_arguments_are_refused_with_their_cause() -> Result<()> {
         empty.max(1) => ["empty"];
         empty.index_select(1, &whole) => ["empty"];
         empty.multinomial(1) => ["nothing to choose"];
+        x.gt(0)? - x.lt(0) => ["sub", "bool"];
+        -x.gt(0)? => ["neg", "bool"];
         whole.mean(..) => ["floats", "i32"];
         whole.floor_div(0) => ["other than 0"];
         &whole + i64::MAX => ["out of range"];

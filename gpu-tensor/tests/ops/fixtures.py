@@ -109,6 +109,10 @@ PAIRS = FLOAT_PAIRS + [
     values("u8", indices(256, 7, dtype=torch.uint8), indices(200, 7, dtype=torch.uint8)),
 ]
 BOOL_PAIRS = [values("bool", mask(3, 4), mask(4))]
+QUOTIENTS = [
+    values("rounded-up", listed([1.0, -1.0, 0.5]), listed([0.1, -0.1, 0.1])),
+    values("extreme", EXTREME[3:, None], EXTREME[:7]),
+]
 TIES = [kinked("ties", listed([1.0, 2.0, 3.0]), listed([1.0, 0.0, 3.0]))]
 
 CUBE = smooth("odd", real(2, 3, 5))
@@ -311,7 +315,7 @@ ROWS: dict[str, tuple[Function, list[Case]]] = {
         ],
     ),
     "pow_number": (lambda x: (x**2, x**3), FLOATS + KINKS),
-    "floor_div": (lambda a, b: (a / b).floor(), FLOAT_PAIRS),
+    "floor_div": (lambda a, b: a.div(b, rounding_mode="floor"), FLOAT_PAIRS + QUOTIENTS),
     "remainder": (torch.remainder, FLOAT_PAIRS),
     "divide_by_number": (lambda x: (x // -4, x % -4, x % 3), typed(7)[:2]),
     "lerp": (torch.lerp, BLENDS),

@@ -79,7 +79,7 @@ impl Bench<'_> {
         self.tally.failures.fetch_add(1, Relaxed);
         // Written past the test harness's capture, so that a run that is cut short still tells.
         let wrong: String = wrong.chars().take(300).collect();
-        writeln!(std::io::stderr(), "FAILED {name}: {wrong}").unwrap();
+        _ = std::io::stderr().write_all(format!("FAILED {name}: {wrong}\n").as_bytes());
         // After a fault in a kernel every later check would fail for that reason alone.
         let usable = self.device.synchronize().or_else(|_| self.device.synchronize());
         assert!(usable.is_ok(), "the device was lost at {name}");

@@ -3,7 +3,8 @@
 use smallvec::{SmallVec, smallvec};
 
 /// One number for each axis.
-pub(crate) type Dims = SmallVec<[usize; 4]>;
+pub(crate) type Dims = SmallVec<[usize; INLINE_RANK]>;
+const INLINE_RANK: usize = 4;
 
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 8;
@@ -11,34 +12,58 @@ pub const MAX_RANK: usize = 8;
 /// Element `i` lies at `offset + i · strides`, counted in elements.
 ///
 /// Methods trust their arguments: ops check what users pass before they get here.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub shape: Dims,
     pub strides: Dims,
     pub offset: usize,
 }
 
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self { shape: dims(&self.shape), strides: dims(&self.strides), offset: self.offset }
+    }
+}
+
+/// Every op makes dozens of these, and collecting or cloning one takes several times as long.
+#[inline]
+fn dims_by_axis(rank: usize, mut number: impl FnMut(usize) -> usize) -> Dims {
+    if rank > INLINE_RANK {
+        return (0..rank).map(number).collect();
+    }
+    Dims::from_buf_and_len(
+        std::array::from_fn(|axis| if axis < rank { number(axis) } else { 0 }),
+        rank,
+    )
+}
+
+#[inline]
+pub(crate) fn dims(numbers: &[usize]) -> Dims {
+    dims_by_axis(numbers.len(), |axis| numbers[axis])
+}
+
 impl Layout {
     /// Row-major, with no gaps.
     pub fn contiguous(shape: &[usize]) -> Self {
-        let mut strides: Dims = smallvec![0; shape.len()];
+        let mut strides = dims_by_axis(shape.len(), |_| 0);
         let mut stride = 1;
         for (axis, &size) in shape.iter().enumerate().rev() {
             strides[axis] = stride;
             stride *= size.max(1);
         }
-        Self { shape: Dims::from_slice(shape), strides, offset: 0 }
+        Self { shape: dims(shape), strides, offset: 0 }
     }
 
     /// No gaps, with the axes nested as `order` lists them, outermost first.
     pub fn dense(shape: &[usize], order: &[usize]) -> Self {
-        let mut strides: Dims = smallvec![0; shape.len()];
+        let mut strides = dims_by_axis(shape.len(), |_| 0);
         let mut stride = 1;
         for &axis in order.iter().rev() {
             strides[axis] = stride;
             stride *= shape[axis].max(1);
         }
-        Self { shape: Dims::from_slice(shape), strides, offset: 0 }
+        Self { shape: dims(shape), strides, offset: 0 }
     }
 
     pub fn rank(&self) -> usize {
@@ -115,9 +140,12 @@ impl Layout {
     /// of size 1) keep their places.
     pub fn memory_order(&self) -> Dims {
         let ordered = |&axis: &usize| self.shape[axis] > 1 && self.strides[axis] != 0;
+        let mut order = dims_by_axis(self.rank(), |axis| axis);
+        if self.strides.is_sorted_by(|outer, inner| outer >= inner) {
+            return order;
+        }
         let mut sorted: Dims = (0..self.rank()).filter(ordered).collect();
         sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
-        let mut order: Dims = (0..self.rank()).collect();
         for (place, axis) in (0..self.rank()).filter(ordered).zip(sorted) {
             order[place] = axis;
         }
@@ -126,8 +154,8 @@ impl Layout {
 
     pub fn permute(&self, order: &[usize]) -> Self {
         Self {
-            shape: order.iter().map(|&axis| self.shape[axis]).collect(),
-            strides: order.iter().map(|&axis| self.strides[axis]).collect(),
+            shape: dims_by_axis(order.len(), |place| self.shape[order[place]]),
+            strides: dims_by_axis(order.len(), |place| self.strides[order[place]]),
             offset: self.offset,
         }
     }
@@ -174,14 +202,14 @@ impl Layout {
 
     /// Repeats the elements to fill `shape`, which the present shape must broadcast to.
     pub fn broadcast(&self, shape: &[usize]) -> Self {
-        let mut strides: Dims = smallvec![0; shape.len()];
+        let mut strides = dims_by_axis(shape.len(), |_| 0);
         let added = shape.len() - self.rank();
         for (axis, (size, stride)) in self.axes().enumerate() {
             if size == shape[added + axis] {
                 strides[added + axis] = stride;
             }
         }
-        Self { shape: Dims::from_slice(shape), strides, offset: self.offset }
+        Self { shape: dims(shape), strides, offset: self.offset }
     }
 
     /// The fewest axes that give the same elements in the same order, innermost first.
@@ -213,7 +241,7 @@ impl Layout {
         let mut strides: Dims = smallvec![0; view.rank()];
         let mut offset = self.offset;
         if view.is_empty() {
-            return Some(Self { shape: view.shape.clone(), strides, offset });
+            return Some(Self { shape: dims(&view.shape), strides, offset });
         }
         // Each run is a digit of the row-major number. Strides work when no digit ever carries.
         let mut place = 1;
@@ -230,14 +258,14 @@ impl Layout {
             }
             place *= run;
         }
-        Some(Self { shape: view.shape.clone(), strides, offset })
+        Some(Self { shape: dims(&view.shape), strides, offset })
     }
 }
 
 /// The shape that both broadcast to, if there is one.
 pub(crate) fn broadcast_shapes(a: &[usize], b: &[usize]) -> Option<Dims> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Dims::from_slice(long);
+    let mut shape = dims(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *size == 1 {
             *size = other;

@@ -7,7 +7,7 @@
 // warp sums the whole patch over its share of every tile, the block adds up its warps in order, and
 // a second launch adds up the parts in order.
 //
-// Needs what `narrow_conv.cuh` lists. Only TF32 may be `SKEWED`, and `OUT_ROWS` is at most 32.
+// Needs what `narrow_conv.cuh` lists. It is never `SKEWED`, and `OUT_ROWS` is at most 32.
 
 struct Arguments {
     Signal input;

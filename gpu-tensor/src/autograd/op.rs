@@ -7,7 +7,7 @@ use gpu_alloc::Tag;
 use super::Flow;
 use super::node::{Body, Edge, Edges, Lease, Node, Source, State};
 use crate::error::{Error, Result};
-use crate::layout::Layout;
+use crate::layout::{Layout, dims};
 use crate::parameter::{Parameter, Role};
 use crate::scope::{self, Scope, ScopeGuard};
 use crate::storage::{LEASED, common_device};
@@ -68,7 +68,7 @@ impl Op {
             })?;
             let edges = inputs.iter().map(|input| {
                 let source = input.source.clone()?;
-                Some(Edge { source, shape: input.layout.shape.clone(), dtype: input.dtype() })
+                Some(Edge { source, shape: dims(input.shape()), dtype: input.dtype() })
             });
             let first_leased = LEASED.with_borrow(Vec::len);
             tracking = Some(Tracking { edges: edges.collect(), lease, first_leased });

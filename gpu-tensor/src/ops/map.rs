@@ -7,7 +7,7 @@ use crate::dtype::{DType, Scalar};
 use crate::engine::{Output, Pointwise, Read, Work};
 use crate::error::{Error, Result, ensure};
 use crate::formula::{self, Formula};
-use crate::layout::{Dims, Layout, broadcast_shapes};
+use crate::layout::{Dims, Layout, broadcast_shapes, dims};
 use crate::scope;
 use crate::storage::{Tensors, check_shape, record};
 use crate::tensor::Tensor;
@@ -215,7 +215,7 @@ impl Formula {
 /// The shape that `inputs` broadcast to, and the order in memory of the first of the largest.
 #[track_caller]
 pub(crate) fn common_shape(name: &'static str, inputs: &[&Tensor]) -> Result<(Dims, Dims)> {
-    let (mut shape, mut lead) = (inputs[0].layout.shape.clone(), &inputs[0].layout);
+    let (mut shape, mut lead) = (dims(inputs[0].shape()), &inputs[0].layout);
     for Tensor { layout, .. } in inputs[1..].iter().copied() {
         if layout.shape != shape {
             let Some(both) = broadcast_shapes(&shape, &layout.shape) else {

@@ -18,9 +18,9 @@ const MAX_CHANNELS: usize = 128;
 const MAX_TAPS: usize = 7;
 /// The blocks that share a forward pass or an input gradient. Each loads its weights once.
 const CONVOLVING_BLOCKS: usize = 1584;
-/// The blocks that share a weight gradient. It sets the order of the sum, so it is the same on
-/// every card.
-const CORRELATING_BLOCKS: usize = 528;
+/// A weight gradient is shared by as many blocks as fill this many multiprocessors. It sets the
+/// order of the sum, so it is the same on every card.
+const MULTIPROCESSORS: usize = 132;
 const WARP: usize = 32;
 
 /// The rule: whether these kernels take the convolution from cuDNN.
@@ -129,7 +129,7 @@ impl Cuda {
         let patches = tiling.in_panels() * tiling.out_panels();
         let sums = weight.layout.len() + weight.shape()[0];
         let room = WORKSPACE_BYTES / (sums * size_of::<f32>());
-        let parts = tiles.min(CORRELATING_BLOCKS.div_ceil(patches)).min(room);
+        let parts = tiles.min((MULTIPROCESSORS * tiling.resident / patches).max(1)).min(room);
 
         let mut arguments = Arguments::default();
         arguments.words(signal(input)).words(signal(gradient));

@@ -54,7 +54,7 @@ pub(super) struct Tiling {
     in_rows: usize,
     out_rows: usize,
     stages: usize,
-    resident: usize,
+    pub resident: usize,
 }
 
 impl Tiling {
@@ -82,9 +82,11 @@ impl Tiling {
         let out_rows = filter.out_rows();
         let most_in_rows = 1 << (MAX_COLUMNS / filter.taps).ilog2();
         let in_rows = filter.inputs.next_power_of_two().clamp(8, most_in_rows.min(32));
-        // Four blocks leave a lane 128 registers, of which the sums may have half.
-        let is_light = filter.tf32 && out_rows * in_rows * filter.taps <= 64 * 32;
-        let (tile, resident) = if is_light { (64, 4) } else { (128, 2) };
+        // Four blocks leave a lane 128 registers, of which the sums may have half. Without tensor
+        // cores, the other half is too few.
+        let is_light = out_rows * in_rows * filter.taps <= 64 * 32;
+        let (tile, resident) =
+            if is_light { (64, if filter.tf32 { 4 } else { 3 }) } else { (128, 2) };
         let family = Family::Correlating;
         let mut tiling = Self { family, filter, tile, in_rows, out_rows, stages: 2, resident };
         while !tiling.fits() && tiling.tile > MIN_TILE {
@@ -152,6 +154,6 @@ impl Tiling {
             .constant("IN_ROWS", self.in_rows)
             .constant("OUT_ROWS", self.out_rows)
             .constant("STAGES", self.stages)
-            .constant("SKEWED", (tf32 || self.family == Family::Convolving).into())
+            .constant("SKEWED", (!tf32 && self.family == Family::Convolving).into())
     }
 }

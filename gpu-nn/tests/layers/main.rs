@@ -5,5 +5,6 @@
 mod harness;
 
 mod dense;
+mod image;
 mod losses;
 mod recurrent;

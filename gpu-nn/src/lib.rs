@@ -39,6 +39,10 @@
 // The derive names this crate as its users do.
 extern crate self as gpu_nn;
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 #[macro_use]
 mod macros;
 

@@ -68,7 +68,10 @@ pub fn lstm(
     attribute(Purpose::Activations, name, || {
         let sequence = Sequence::new(name, input, weights, options)?;
         let h = sequence.initial("h", state.map(|state| &state.h))?;
-        let c = sequence.initial("c", state.map(|state| &state.c))?;
+        let c = match state {
+            Some(state) => sequence.initial("c", Some(&state.c))?,
+            None => h.clone(),
+        };
         let mut states: Vec<_> = h.into_iter().zip(c).collect();
         let output = sequence.unroll(lengths, &mut states, |span, (h, c)| {
             let state = (&h.squeeze(0)?, &c.squeeze(0)?);

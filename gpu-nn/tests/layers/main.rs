@@ -8,3 +8,4 @@ mod dense;
 mod image;
 mod losses;
 mod recurrent;
+mod training;

@@ -124,11 +124,6 @@ impl Layout {
             })
     }
 
-    /// Whether the elements fill their span, in any order of axes.
-    pub fn is_dense(&self) -> bool {
-        self.is_contiguous() || self.permute(&self.memory_order()).is_contiguous()
-    }
-
     /// Whether both name the same element at every index.
     pub fn same_elements(&self, other: &Self) -> bool {
         self.offset == other.offset

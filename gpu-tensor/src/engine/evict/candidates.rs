@@ -17,6 +17,7 @@ pub(super) struct Candidates {
     /// The best of the last survey, with their scores then, best last.
     shortlist: Vec<(f64, ValueId)>,
     surveys: u64,
+    pub bytes: usize,
 }
 
 fn size_class(bytes: usize) -> usize {
@@ -31,12 +32,14 @@ impl Engine {
             classes.resize_with(classes.len().max(class + 1), Vec::new);
             value.usage.place = Some(classes[class].len() as u32);
             classes[class].push(id);
+            self.eviction.candidates.bytes += value.bytes;
         }
     }
 
     pub(super) fn unlist(&mut self, id: ValueId) {
         let value = &mut self.values[id];
         let Some(place) = value.usage.place.take() else { return };
+        self.eviction.candidates.bytes -= value.bytes;
         let class = &mut self.eviction.candidates.classes[size_class(value.bytes)];
         class.swap_remove(place as usize);
         if let Some(&moved) = class.get(place as usize) {

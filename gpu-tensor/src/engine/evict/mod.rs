@@ -15,9 +15,9 @@ use crate::error::{Error, Result};
 use candidates::Candidates;
 use components::Components;
 
-/// Once a step has had to evict, it keeps this share of the budget free, since a full arena has
-/// no holes and must move blocks for nearly every request.
-const MARGIN: f64 = 0.02;
+/// Once a step has had to evict, it keeps this share of the evictable bytes free, since a full
+/// arena has no holes and must move blocks for nearly every request.
+const MARGIN: f64 = 0.03;
 
 /// What eviction knows about one value.
 #[derive(Default)]
@@ -106,9 +106,8 @@ impl Engine {
     fn make_room(&mut self, bytes: usize) -> Result<(), String> {
         let mut available = self.arena.available();
         if available < bytes {
-            let limit = self.arena.stats().limit;
-            self.may_evict(bytes, limit)?;
-            self.eviction.margin = (limit as f64 * MARGIN) as usize;
+            self.may_evict(bytes)?;
+            self.eviction.margin = (self.eviction.candidates.bytes as f64 * MARGIN) as usize;
         }
         let margin = self.eviction.margin;
         while available < bytes.saturating_add(margin) {
@@ -126,13 +125,13 @@ impl Engine {
         Ok(())
     }
 
-    fn may_evict(&self, bytes: usize, limit: usize) -> Result<(), String> {
+    fn may_evict(&self, bytes: usize) -> Result<(), String> {
         let Eviction { totals, step_start, previous_cost, .. } = self.eviction;
         let (own, factor) =
             (totals.fresh_cost - step_start.fresh_cost, self.settings.max_recompute);
         if !self.settings.recompute {
             Err("recomputation is off".into())
-        } else if bytes > limit {
+        } else if bytes > self.arena.stats().limit {
             Err("the request alone is larger".into())
         } else if totals.repeated_cost - step_start.repeated_cost > factor * own.max(previous_cost)
         {

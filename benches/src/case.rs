@@ -16,7 +16,6 @@ pub(crate) enum Key {
     /// 0 or 1, and 0 by default.
     Switch(&'static str),
     /// Counts with commas between them.
-    #[expect(dead_code)]
     Sizes(&'static str, &'static [usize]),
 }
 

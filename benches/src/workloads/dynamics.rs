@@ -60,7 +60,7 @@ impl Dynamics {
             (&a + p * &b)?.matmul(&x)?
         };
         let error = mse_loss(&((x + change)? + u * c)?, &self.states.select(0, t + 1)?)?;
-        (error + 1e-4 * a.abs()?.sum(..)?)? + 1e-6 * b.abs()?.sum(..)?
+        (error + 1e-4 * a.norm(1.0, ..)?)? + 1e-6 * b.norm(1.0, ..)?
     }
 }
 

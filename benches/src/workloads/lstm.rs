@@ -3,7 +3,7 @@
 use gpu_nn::{Adam, Linear, Lstm, LstmCell, Module, cross_entropy};
 use gpu_tensor::{DType, Device, Result, Tensor};
 
-use super::{Definition, Workload, random_labels, values};
+use super::{Definition, Workload, values};
 use crate::case::{Case, Key};
 
 pub const DEFINITION: Definition = Definition {
@@ -43,8 +43,8 @@ impl OnDevice {
             adam: Adam::new([cell.parameters(), head.parameters()].concat(), 0.01)?,
             cell,
             head,
-            first: random_labels(TOKENS, &[batch], device)?,
-            targets: random_labels(TOKENS, &[length, batch], device)?,
+            first: Tensor::randint(0..TOKENS as i64, &[batch], device)?.detach()?,
+            targets: Tensor::randint(0..TOKENS as i64, &[length, batch], device)?.detach()?,
             eye: Tensor::eye(TOKENS, DType::F32, device)?,
         })
     }
@@ -89,8 +89,8 @@ impl ThroughHost {
             adam: Adam::new([lstm.parameters(), head.parameters()].concat(), 0.01)?,
             lstm,
             head,
-            first: random_labels(TOKENS, &[batch], device)?.to_vec()?,
-            targets: random_labels(TOKENS, &[length, batch], device)?.to_vec()?,
+            first: Tensor::randint(0..TOKENS as i64, &[batch], device)?.to_vec()?,
+            targets: Tensor::randint(0..TOKENS as i64, &[length, batch], device)?.to_vec()?,
             device: device.clone(),
         })
     }

@@ -3,7 +3,7 @@
 use gpu_nn::{Adam, Linear, Lstm, Module, cross_entropy};
 use gpu_tensor::{DType, Device, Result, Tensor};
 
-use super::{Definition, Workload, random_labels, values};
+use super::{Definition, Workload, values};
 use crate::case::{Case, Key};
 
 pub const DEFINITION: Definition = Definition {
@@ -34,7 +34,11 @@ impl LstmSeq {
             head: Linear::new(hidden, TOKENS, device)?,
         };
         let adam = Adam::new(model.parameters(), 0.01)?;
-        Ok(Self { model, adam, tokens: random_labels(TOKENS, &[length + 1, batch], device)? })
+        Ok(Self {
+            model,
+            adam,
+            tokens: Tensor::randint(0..TOKENS as i64, &[length + 1, batch], device)?.detach()?,
+        })
     }
 }
 

@@ -1,17 +1,29 @@
 //! The workloads, one a file. `peers/torch_workloads.py` has the same programs in PyTorch.
 
+mod conv;
+mod conv_sweep;
 mod dynamics;
 mod lstm;
 mod lstm_seq;
 mod oom;
+mod resnet18;
+mod wgan;
 
 use gpu_nn::Module;
-use gpu_tensor::{DType, Device, Result, Tensor};
+use gpu_tensor::{Device, Result, Tensor};
 
 use crate::case::{Case, Key};
 
-pub(crate) const ALL: &[Definition] =
-    &[dynamics::DEFINITION, oom::DEFINITION, lstm::DEFINITION, lstm_seq::DEFINITION];
+pub(crate) const ALL: &[Definition] = &[
+    conv::DEFINITION,
+    conv_sweep::DEFINITION,
+    dynamics::DEFINITION,
+    oom::DEFINITION,
+    wgan::DEFINITION,
+    lstm::DEFINITION,
+    lstm_seq::DEFINITION,
+    resnet18::DEFINITION,
+];
 
 pub(crate) struct Definition {
     pub name: &'static str,
@@ -47,9 +59,4 @@ pub trait Workload {
 /// The weights and the buffers.
 fn values(module: &impl Module) -> Vec<Tensor> {
     module.named_state().iter().map(|(_, parameter)| parameter.tensor()).collect()
-}
-
-#[track_caller]
-fn random_labels(classes: usize, shape: &[usize], device: &Device) -> Result<Tensor> {
-    (Tensor::rand(shape, DType::F64, device)? * classes as f64)?.to_dtype(DType::I64)?.detach()
 }

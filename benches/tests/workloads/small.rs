@@ -1,0 +1,100 @@
+//! Small versions, with real values.
+
+use gpu_benches::Case;
+use gpu_tensor::{ByteSize, Device, DeviceBuilder};
+
+use crate::{assert_flat, measure};
+
+const CONV: &str = "conv batch=2 dilation=8 length=600";
+const LSTM: &str = "lstm length=40 batch=8 hidden=32";
+const LITERAL_LSTM: &str = "lstm length=40 batch=8 hidden=32 literal=1";
+const LSTM_SEQ: &str = "lstm-seq length=200 batch=8 hidden=16";
+const BATCHNORM_WGAN: &str = "wgan batch=2 hidden=64 batchnorm=1";
+
+const ALL: [&str; 12] = [
+    CONV,
+    "conv-sweep batch=1 order=4,2 length=50",
+    "dynamics n=20",
+    "dynamics n=20 literal=1",
+    "oom width=8",
+    "wgan batch=2 hidden=64",
+    BATCHNORM_WGAN,
+    LSTM,
+    LITERAL_LSTM,
+    LSTM_SEQ,
+    "resnet18 batch=2 size=16",
+    "resnet18 batch=2 size=16 channels_last=1",
+];
+
+fn cpu() -> DeviceBuilder {
+    Device::cpu().threads(1)
+}
+
+#[test]
+fn every_workload_computes_finite_numbers_that_change_and_leaks_nothing() {
+    let name = |case: &str| case.split(' ').next().unwrap().to_owned();
+    for case in Case::all() {
+        assert!(ALL.map(name).contains(&name(&case.to_string())), "no small {case}");
+    }
+    for case in ALL {
+        let device = cpu().open().unwrap();
+        let mut workload = Case::parse(case).unwrap().build(&device).unwrap();
+        let before = gpu_train::checksum(workload.results()).unwrap();
+        (0..workload.updates_per_step()).for_each(|_| workload.update().unwrap());
+        for result in workload.results().iter().filter(|result| result.dtype().is_float()) {
+            assert!(result.to_vec::<f32>().unwrap().iter().all(|x| x.is_finite()), "{case}");
+        }
+        let after = gpu_train::checksum(workload.results()).unwrap();
+        assert!(after != before || workload.depths() == Some(&[100]), "{case}");
+        drop(workload);
+        assert_eq!(device.memory().live, 0, "{case}");
+    }
+}
+
+#[test]
+fn the_checksum_follows_the_seed_and_not_the_threads() {
+    let checksum = |device| measure(LSTM, device, 1).checksum.unwrap();
+    assert_eq!(checksum(cpu()), checksum(cpu().threads(3)));
+    assert_ne!(checksum(cpu()), checksum(cpu().seed(1)));
+}
+
+fn assert_tight_budgets_change_no_bit(device: DeviceBuilder) {
+    let workspace = device.clone().open().unwrap().memory().workspace;
+    for (case, percent) in [(LSTM, 50), (LITERAL_LSTM, 50), (LSTM_SEQ, 70), (CONV, 85)] {
+        let free = measure(case, device.clone(), 1);
+        let budget = workspace + (free.peak_live_bytes - workspace) * percent / 100;
+        let tight = measure(case, device.clone().budget(ByteSize(budget)), 1);
+        assert!(free.evictions == 0 && tight.evictions > 0 && tight.recomputed_ops > 0, "{case}");
+        assert_eq!(tight.checksum.unwrap(), free.checksum.unwrap(), "{case}");
+    }
+}
+
+#[test]
+fn a_tight_budget_evicts_and_keeps_the_checksum() {
+    assert_tight_budgets_change_no_bit(cpu());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_tight_budget_on_a_gpu_evicts_and_keeps_the_checksum() {
+    assert_tight_budgets_change_no_bit(Device::cuda(0));
+}
+
+#[test]
+fn fusion_changes_no_bit() {
+    for case in [LSTM, LSTM_SEQ, CONV, "dynamics n=20", BATCHNORM_WGAN] {
+        let [fused, stored] = [true, false].map(|fusion| measure(case, cpu().fusion(fusion), 1));
+        assert_eq!(fused.checksum.unwrap(), stored.checksum.unwrap(), "{case}");
+    }
+}
+
+#[test]
+fn batchnorm_under_a_gradient_penalty_is_flat_in_memory() {
+    assert_flat(BATCHNORM_WGAN, &measure(BATCHNORM_WGAN, cpu(), 10));
+}
+
+#[test]
+fn running_out_of_real_memory_happens_at_the_same_depth_each_time() {
+    let depths = measure("oom width=64", cpu().budget(ByteSize(400_000)), 5).depths.unwrap();
+    assert!((1..100).contains(&depths[0]) && depths == [depths[0]; 5], "{depths:?}");
+}

@@ -1,7 +1,7 @@
 //! A training loop around your own step, and readers for the data that goes into it.
 //!
 //! ```
-//! use gpu_nn::{Optimizer, Sgd};
+//! use gpu_nn::Sgd;
 //! use gpu_tensor::{Device, Parameter, Tensor};
 //!
 //! let device = Device::cpu().open()?;

@@ -7,5 +7,8 @@ mod harness;
 mod dense;
 mod image;
 mod losses;
+mod norm;
+mod norm_training;
 mod recurrent;
 mod training;
+mod weight_files;

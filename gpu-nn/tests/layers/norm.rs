@@ -55,7 +55,7 @@ impl Classifier {
         let mut update = Update::new();
         for ((_, mean), (_, new)) in self.named_state().iter().zip(model.named_state()) {
             let value = match mean.dtype().is_float() {
-                true => (mean.tensor() * 0.75 + new.tensor() * 0.25)?,
+                true => ((mean.tensor() * 0.75)? + new.tensor() * 0.25)?,
                 false => new.tensor(),
             };
             update.assign(mean, value)?;

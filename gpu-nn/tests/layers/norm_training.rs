@@ -94,13 +94,15 @@ fn a_gradient_penalty_leaks_nothing(device: fn() -> DeviceBuilder) -> Result<()>
         gradients.iter().map(|(weight, gradient)| (weight.clone(), gradient.clone())).collect();
     assert!(gradients.len() >= 7);
     for (weight, gradient) in gradients {
-        let (start, direction) = (weight.tensor().detach()?, randn(gradient.shape(), DType::F64, device)?);
+        let (start, direction) =
+            (weight.tensor().detach()?, randn(gradient.shape(), DType::F64, device)?);
         let mut losses = Vec::new();
         for step in [1e-6, -1e-6, 0.0] {
             weight.assign((&start + &direction * step)?)?;
             losses.push(penalty(&critic, &x)?.item::<f64>()?);
         }
-        let (measured, derived) = ((losses[0] - losses[1]) / 2e-6, (gradient * direction)?.sum(..)?);
+        let (measured, derived) =
+            ((losses[0] - losses[1]) / 2e-6, (gradient * direction)?.sum(..)?);
         assert!((measured - derived.item::<f64>()?).abs() < 1e-7, "{weight}");
     }
 
@@ -114,7 +116,8 @@ fn a_gradient_penalty_leaks_nothing(device: fn() -> DeviceBuilder) -> Result<()>
 }
 
 fn recomputing_updates_the_statistics_once(device: fn() -> DeviceBuilder) -> Result<()> {
-    let train = |room: Option<usize>| -> Result<_> {
+    type Loss = fn(&Sequential, &Tensor) -> Result<Tensor>;
+    let train = |loss: Loss, room: Option<usize>| -> Result<_> {
         let device = &device().open()?;
         let critic = critic(8, 32, DType::F32, device)?;
         let mut sgd = Sgd::builder(0.01).build(critic.parameters())?;
@@ -122,16 +125,20 @@ fn recomputing_updates_the_statistics_once(device: fn() -> DeviceBuilder) -> Res
         let base = device.memory().live;
         device.set_budget(room.map(|room| ByteSize(base + room)))?;
         for _ in 0..3 {
-            sgd.step(penalty(&critic, &x)?.backward()?)?;
+            sgd.step(loss(&critic, &x)?.backward()?)?;
         }
         let state = critic.named_state().into_iter().map(|(_, part)| part.tensor().to_bytes());
         let state = state.collect::<Result<Vec<_>>>()?;
         Ok((state, device.memory().peak_live - base, device.activity().recomputed_ops))
     };
-    let (free, peak, reruns) = train(None)?;
-    let (tight, _, more_reruns) = train(Some(peak / 2))?;
-    assert!(more_reruns > reruns && free == tight);
-    assert_eq!(tight[6], 3i64.to_le_bytes(), "the first layer's count of batches");
+    let plain: Loss = |critic, x| critic.forward(x)?.square()?.mean(..);
+    // Under a penalty, every layer holds a partial gradient at once, and those are never evicted.
+    for (loss, eighths) in [(plain, 4), (penalty, 7)] {
+        let (free, peak, reruns) = train(loss, None)?;
+        let (tight, _, more_reruns) = train(loss, Some(peak * eighths / 8))?;
+        assert!(more_reruns > reruns && free == tight);
+        assert_eq!(tight[6], 3i64.to_le_bytes(), "the first layer's count of batches");
+    }
     Ok(())
 }
 
@@ -149,7 +156,8 @@ fn a_failed_attempt_leaves_the_statistics_as_they_were() -> Result<()> {
 #[test]
 fn third_order_gradients_match_those_of_plain_ops() -> Result<()> {
     let x = randn(&[3, 5], DType::F64, &Device::cpu().open()?)?.with_grad()?;
-    let third = |y: Tensor| (0..3).try_fold(y, |y, _| slope(&y.sin()?.sum(..)?, &x));
+    // A row's gradients sum to zero, so a nearly linear function of them would cancel to nothing.
+    let third = |y: Tensor| (0..3).try_fold(y, |y, _| slope(&(y + 1.0)?.cos()?.sum(..)?, &x));
     let centred = (&x - x.mean(KeepDim(1))?)?;
     let plain = (&centred / (centred.square()?.mean(KeepDim(1))? + 0.1)?.sqrt()?)?;
     assert!(error(&third(layer_norm(&x, &[5], None, None, 0.1)?)?, &third(plain)?)? < 1e-12);

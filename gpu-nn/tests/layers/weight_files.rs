@@ -142,7 +142,10 @@ fn a_tied_weight_is_saved_once_and_loaded_under_any_name() -> Result {
 
     for (names, value) in [(&["0"][..], 1.0), (&["1"], 2.0), (&["0", "1"], 3.0)] {
         let tensor = number(value)?;
-        names.iter().fold(Writer::new(), |writer, &name| writer.tensor(name, &tensor)).save(&path)?;
+        names
+            .iter()
+            .fold(Writer::new(), |writer, &name| writer.tensor(name, &tensor))
+            .save(&path)?;
         safetensors::load(&tied, &path)?;
         assert_eq!(weight.tensor().item::<f32>()?, value);
     }

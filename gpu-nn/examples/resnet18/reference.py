@@ -34,8 +34,8 @@ def record(weights: str, dtype: torch.dtype) -> dict[str, Tensor]:
     torch.nn.functional.cross_entropy(entries["logits/training"], torch.tensor(LABELS)).backward()
     for name, parameter in model.named_parameters():
         gradient = parameter.grad.flatten()
-        entries[f"norms/{name}"] = gradient.norm()
-        # An odd step visits every place in a kernel, and many channels.
+        entries[f"norms/{name}"] = gradient.double().norm()
+        # A prime step visits every place in a kernel, and many channels.
         entries[f"samples/{name}"] = gradient[torch.arange(SAMPLES) * 1_000_003 % len(gradient)]
     entries |= {f"statistics/{name}": buffer for name, buffer in model.named_buffers()}
     return {name: tensor.detach().float() for name, tensor in entries.items()}

@@ -3,7 +3,7 @@
 use gpu_nn::{
     AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AvgPool1d,
     AvgPool2d, Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, MaxPool1d, MaxPool2d, Module,
-    Optimizer, Padding, Relu, Sequential, Sgd,
+    Padding, Relu, Sequential, Sgd,
 };
 use gpu_tensor::{DType, Device, Result, Tensor};
 

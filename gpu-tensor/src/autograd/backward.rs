@@ -8,7 +8,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::Flow;
 use super::gradients::{Gradients, Variable};
-use super::node::{Key, Node, Source, State};
+use super::node::{Edge, Key, Node, Source, State};
+use crate::device::Device;
 use crate::error::{Error, Result, ensure};
 use crate::scope::{self, Scope};
 use crate::tensor::Tensor;
@@ -135,9 +136,7 @@ impl Backward {
                 node.release();
             }
         }
-        Ok(Gradients::from_sources(
-            totals.wanted.into_values().filter_map(|(source, total)| Some((source, total?))),
-        ))
+        totals.finish()
     }
 }
 
@@ -147,7 +146,11 @@ fn step_back(node: &Arc<Node>, totals: &mut Totals, scope: Scope) -> Result<()> 
         (0..node.outputs).map(|output| totals.passing((address, output))).collect();
     let state = node.state.read();
     let State::Op(body) = &*state else { return Err(released(node)) };
+    let device = &body.lease.device;
     if gradients.iter().all(Option::is_none) {
+        if totals.reached_by_zero.contains(&address) {
+            body.edges.iter().flatten().for_each(|edge| totals.add_zero(edge, device));
+        }
         return Ok(());
     }
     let tag = Some(Tag { purpose: Purpose::Gradients, ..node.tag });
@@ -156,7 +159,7 @@ fn step_back(node: &Arc<Node>, totals: &mut Totals, scope: Scope) -> Result<()> 
         full_precision: scope.full_precision || body.full_precision,
         ..scope
     });
-    (body.rule)(&mut Flow { node, edges: &body.edges, gradients, totals })
+    (body.rule)(&mut Flow { node, device, edges: &body.edges, gradients, totals })
 }
 
 fn released(node: &Node) -> Error {
@@ -174,11 +177,7 @@ fn plan<'a>(
         wanted.as_ref().map_or(0, |wanted| wanted.iter().map(order).min().unwrap_or(u64::MAX));
     let everything = wanted.is_none();
     let wanted = wanted.into_iter().flatten().map(|source| (source.key(), (source, None)));
-    let mut totals = Totals {
-        wanted: wanted.collect(),
-        leading: FxHashSet::default(),
-        passing: FxHashMap::default(),
-    };
+    let mut totals = Totals { wanted: wanted.collect(), ..Totals::default() };
 
     let mut stack: Vec<Source> = outputs.cloned().collect();
     let (mut nodes, mut seen) = (Vec::new(), FxHashSet::default());
@@ -217,12 +216,17 @@ fn plan<'a>(
 }
 
 /// The gradients summed so far.
+#[derive(Default)]
 pub(super) struct Totals {
     wanted: IndexMap<Key, (Source, Option<Tensor>), FxBuildHasher>,
     /// The addresses of the nodes that lead to something wanted.
     leading: FxHashSet<usize>,
     /// For the outputs of those nodes that are not wanted themselves.
     passing: FxHashMap<Key, Tensor>,
+    /// The addresses of the nodes that got a gradient of zero, which is never computed with.
+    reached_by_zero: FxHashSet<usize>,
+    /// What is wanted, and got one.
+    zeros: FxHashMap<Key, (Edge, Device)>,
 }
 
 impl Totals {
@@ -246,6 +250,28 @@ impl Totals {
             None => _ = self.passing.insert(source.key(), total),
         }
         Ok(())
+    }
+
+    pub fn add_zero(&mut self, edge: &Edge, device: &Device) {
+        let key = edge.source.key();
+        self.reached_by_zero.insert(key.0);
+        if self.wanted.contains_key(&key) {
+            self.zeros.insert(key, (edge.clone(), device.clone()));
+        }
+    }
+
+    fn finish(self) -> Result<Gradients> {
+        let mut finished = Vec::new();
+        for (key, (source, total)) in self.wanted {
+            match (total, self.zeros.get(&key)) {
+                (Some(total), _) => finished.push((source, total)),
+                (None, Some((edge, device))) => {
+                    finished.push((source, Tensor::zeros(&edge.shape, edge.dtype, device)?))
+                }
+                (None, None) => {}
+            }
+        }
+        Ok(Gradients::from_sources(finished.into_iter()))
     }
 
     /// The finished gradient of a node's output, to be passed on.

@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use super::backward::{Backward, Totals};
 use super::node::{Edge, Node, Source};
 use super::op::{Origin, Saved};
+use crate::device::Device;
 use crate::error::{Error, Result, ensure};
 use crate::layout::broadcast_shapes;
 use crate::scope;
@@ -15,6 +16,7 @@ use crate::tensor::Tensor;
 /// The gradients that are passing back through one [`Op`](super::Op).
 pub struct Flow<'a> {
     pub(super) node: &'a Arc<Node>,
+    pub(super) device: &'a Device,
     pub(super) edges: &'a [Option<Edge>],
     pub(super) gradients: SmallVec<[Option<Tensor>; 2]>,
     pub(super) totals: &'a mut Totals,
@@ -77,6 +79,13 @@ impl<'a> Flow<'a> {
             gradient = gradient.to_dtype(edge.dtype)?;
         }
         self.totals.add(&edge.source, gradient)
+    }
+
+    /// Says that the gradient of an input is zero everywhere, at no cost to the ops before it.
+    pub(crate) fn add_zero(&mut self, input: usize) {
+        if let Some(edge) = self.wanted(input) {
+            self.totals.add_zero(edge, self.device);
+        }
     }
 
     /// Adds the product of two matrices or batches, which has the input's elements in the input's order,

@@ -76,7 +76,7 @@ pub(super) struct Body {
     /// Owns what was saved for it.
     pub rule: Box<Rule>,
     pub full_precision: bool,
-    pub _lease: Lease,
+    pub lease: Lease,
 }
 
 impl Body {
@@ -140,7 +140,7 @@ impl Drop for Node {
 /// An op's place in its device's graph: it counts against the limit, and keeps the op's recipes
 /// after they have run, so that their results can be evicted and rebuilt.
 pub(super) struct Lease {
-    device: Device,
+    pub device: Device,
     pub recipes: SmallVec<[RecipeId; 4]>,
 }
 

@@ -142,7 +142,7 @@ impl Op {
     ) {
         let node = self.take_tracking().map(|Tracking { edges, lease, .. }| {
             let full_precision = scope::current().full_precision;
-            let body = Body { edges, rule: Box::new(rule), full_precision, _lease: lease };
+            let body = Body { edges, rule: Box::new(rule), full_precision, lease };
             Node::new(self.tag, outputs.len(), State::Op(body))
         });
         for (index, output) in outputs.iter_mut().enumerate() {

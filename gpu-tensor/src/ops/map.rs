@@ -126,10 +126,7 @@ impl Formula {
                     continue;
                 }
                 let Some(derivative) = formula.derivative(input) else {
-                    flow.add(
-                        input,
-                        Tensor::zeros(flow.input_shape(input), any.dtype(), any.device())?,
-                    )?;
+                    flow.add_zero(input);
                     continue;
                 };
                 let operands = derivative.reads.iter().map(|read| {

@@ -95,3 +95,15 @@ fn gradients_add_scale_split_and_have_a_norm() -> Result<()> {
     assert!(gradients.insert(&b, floats(&[1.0, 2.0], &device)).is_err());
     Ok(())
 }
+
+#[test]
+fn a_gradient_that_is_zero_everywhere_is_returned_but_not_computed() -> Result<()> {
+    let device = cpu();
+    let w = weight(8, &device)?;
+    let loss = recur(&randn(&[4, 8], &device), &w)?.sign()?.sum(..)?;
+    let before = device.activity().launches;
+    let gradients = loss.backward()?;
+    assert_eq!(device.activity().launches, before);
+    assert_eq!(values(gradients.get(&w).unwrap()), [0.0; 64]);
+    Ok(())
+}

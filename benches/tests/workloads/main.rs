@@ -3,6 +3,7 @@
 mod full_size;
 mod program;
 mod recovery;
+mod shapes;
 mod small;
 
 use gpu_benches::{Case, Report};

@@ -252,7 +252,15 @@ fn inlined_reductions(cases: &mut Cases) {
 }
 
 fn products(cases: &mut Cases) {
-    for (dtype, [m, k, n]) in [(F32, [128, 256, 64]), (F32, [67, 129, 35]), (F64, [67, 129, 35])] {
+    // The last two are cut along their shared axis on a GPU.
+    let sizes = [
+        (F32, [128, 256, 64]),
+        (F32, [67, 129, 35]),
+        (F64, [67, 129, 35]),
+        (F32, [7, 528, 512]),
+        (F64, [9, 512, 35]),
+    ];
+    for (dtype, [m, k, n]) in sizes {
         let inputs = [[m, k], [k, n], [k, m], [n, k]].map(|shape| real(dtype, &shape));
         let transpositions = |x: &[Tensor]| {
             let (a, b) = (x[2].t()?, x[3].t()?);

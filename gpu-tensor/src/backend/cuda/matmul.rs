@@ -6,16 +6,25 @@ use std::sync::Arc;
 use cuda_sys::cublaslt::{self, Handle, Matrix, Operands, Plan};
 use cuda_sys::{Context, Element};
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::{Cuda, WORKSPACE_BYTES};
+use crate::backend::program::{Binary, Operation, Program};
 use crate::backend::{Backend, Matmul, Operand};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::layout::Layout;
 
 /// Past this many plans, they are all forgotten, so that ever new shapes cannot fill the host.
 const MAX_PLANS: usize = 4096;
 /// Some of the library's kernels put the batch on an axis of the grid that has this limit.
 const MAX_BATCH: usize = 65_535;
+
+/// The side of the library's tiles for small results, and how many of them keep a large card busy.
+const TILE: usize = 64;
+const BUSY_TILES: usize = 256;
+/// The end of the workspace, which holds that many tiles of `f64`.
+const PARTS_BYTES: usize = BUSY_TILES * TILE * TILE * size_of::<f64>();
 
 #[derive(Default)]
 pub(super) struct Blas {
@@ -52,9 +61,23 @@ fn describe(operand: &Operand) -> Matrix {
     Matrix { transposed: !by_rows, leading, batch_stride, alignment }
 }
 
+/// Into how many slices to cut the shared axis. A small result with a long shared axis has too few
+/// tiles to fill the card, and without tensor cores the library's own splitting is slow.
+fn splits(matmul: &Matmul<'_>) -> usize {
+    let (&[1, m, n], &[_, _, k], false) = (matmul.output.shape(), matmul.a.shape(), matmul.tf32)
+    else {
+        return 1;
+    };
+    let tiles = m.div_ceil(TILE) * n.div_ceil(TILE);
+    let suits = |&splits: &usize| {
+        tiles * splits <= BUSY_TILES && k.is_multiple_of(4 * splits) && k / splits >= TILE
+    };
+    [8, 4].into_iter().find(suits).filter(|_| (512..=8192).contains(&k)).unwrap_or(1)
+}
+
 impl Cuda {
     pub(super) fn launch_matmul(&mut self, matmul: &Matmul<'_>) -> Result<()> {
-        let Matmul { a, b, bias, output, accumulate, tf32 } = *matmul;
+        let Matmul { a, b, output, .. } = *matmul;
         let batch = output.shape()[0];
         if batch > MAX_BATCH {
             return (0..batch).step_by(MAX_BATCH).try_for_each(|start| {
@@ -70,6 +93,54 @@ impl Cuda {
             });
         }
 
+        match splits(matmul) {
+            1 => self.call_library(matmul, WORKSPACE_BYTES),
+            splits => self.multiply_in_parts(matmul, splits),
+        }
+    }
+
+    /// Multiplies slices of the shared axis as one batch, then adds up the products in order.
+    fn multiply_in_parts(&mut self, matmul: &Matmul<'_>, splits: usize) -> Result<()> {
+        let Matmul { a, b, bias, output, accumulate, .. } = *matmul;
+        let sliced = |whole: &Operand, axis: usize| {
+            let mut slices = whole.clone();
+            let Layout { shape, strides, .. } = &mut slices.layout;
+            shape[axis] /= splits;
+            (shape[0], strides[0]) = (splits, shape[axis] * strides[axis]);
+            slices
+        };
+        let layout = Layout::contiguous(&[splits, output.shape()[1], output.shape()[2]]);
+        let products = &Operand {
+            base: self.workspace + (WORKSPACE_BYTES - PARTS_BYTES) as u64,
+            dtype: output.dtype,
+            layout,
+        };
+        let parts = Matmul {
+            a: &sliced(a, 2),
+            b: &sliced(b, 1),
+            bias: None,
+            output: products,
+            accumulate: false,
+            ..*matmul
+        };
+        self.call_library(&parts, WORKSPACE_BYTES - PARTS_BYTES)?;
+
+        let mut terms: SmallVec<[Operand; 10]> =
+            (0..splits).map(|part| products.view(|all| all.narrow(0, part, 1))).collect();
+        terms.extend(accumulate.then(|| output.clone()));
+        terms.extend(bias.map(|bias| bias.view(|row| row.broadcast(output.shape()))));
+        let mut program = Program::identity(terms.iter().map(|term| term.dtype));
+        let loaded = std::mem::take(&mut program.code.results);
+        let sum = loaded[1..].iter().fold(loaded[0], |sum, &term| {
+            program.push(Operation::Binary(Binary::Add, sum, term), output.dtype)
+        });
+        program.output(sum, output.dtype);
+        <dyn Backend>::evaluate(self, &program, &terms, std::slice::from_ref(output))
+    }
+
+    /// The library may use the first `workspace_bytes` of the workspace.
+    fn call_library(&mut self, matmul: &Matmul<'_>, workspace_bytes: usize) -> Result<()> {
+        let Matmul { a, b, bias, output, accumulate, tf32 } = *matmul;
         // In column-major terms, the output's transpose is that of `b` times that of `a`.
         let (element, result) = (
             if output.dtype == DType::F64 { Element::F64 } else { Element::F32 },
@@ -79,7 +150,7 @@ impl Cuda {
             m: output.shape()[2],
             n: output.shape()[1],
             k: a.shape()[2],
-            batch,
+            batch: output.shape()[0],
             a: describe(b),
             b: describe(a),
             c: result,
@@ -87,7 +158,7 @@ impl Cuda {
             element,
             tf32: tf32 && element == Element::F32,
             bias: bias.is_some(),
-            workspace_bytes: WORKSPACE_BYTES,
+            workspace_bytes,
         };
         let (handle, plans) =
             (self.blas.handle(self.queue.stream().context())?, &mut self.blas.plans);

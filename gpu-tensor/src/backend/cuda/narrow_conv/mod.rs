@@ -27,7 +27,15 @@ const WARP: usize = 32;
 pub(super) fn is_chosen(convolution: &Convolution) -> bool {
     let Convolution { w, y, .. } = convolution;
     // Short rows leave tiles half empty, and many weights make it a plain matrix product.
-    let pays = y.shape[3] >= 1024 && w.shape[3] >= 2 && w.len() <= 64 * 64 * 3;
+    // On very long rows, cuDNN's weight gradient is slow at any width.
+    let most_weights = match (y.shape[3], convolution.tf32) {
+        (16_384.., _) => usize::MAX,
+        (1024.., false) => 128 * 128 * 3,
+        (1024.., true) | (192.., false) => 64 * 64 * 3,
+        (192.., true) => 32 * 32 * 3,
+        _ => 0,
+    };
+    let pays = w.shape[3] >= 2 && w.len() <= most_weights;
     let is_wanted = match convolution.narrow_conv {
         NarrowConv::Auto => pays,
         NarrowConv::Always => true,

@@ -43,12 +43,12 @@ impl Block {
 
     /// The block's purpose and call site.
     pub fn tag(&self) -> Tag {
-        self.arena.with(|heap| *heap.tag(self.id))
+        self.arena.with(|heap| heap.tag(self.id))
     }
 
     /// Changes what reports say of the block.
     pub fn retag(&self, tag: Tag) {
-        self.arena.with(|heap| *heap.tag(self.id) = tag);
+        self.arena.with(|heap| heap.retag(self.id, tag));
     }
 
     /// Keeps the block at one address, and its bytes live, until the guard drops.

@@ -4,6 +4,7 @@ mod arena;
 mod backing;
 mod block;
 mod builder;
+mod cache;
 mod error;
 mod heap;
 mod layout;

@@ -22,9 +22,9 @@ const FREED_OVERRUNS_KEPT: usize = 16;
 impl Heap {
     #[cold]
     pub(super) fn write_guards(&mut self, id: Id, len: usize) -> Result<()> {
-        let span = self.layout[id];
-        self.backing.fill(span.offset, span.size, GUARD)?;
-        self.backing.fill(span.offset + WIDTH, len, POISON)
+        let offset = self.layout[id].offset;
+        self.backing.fill(offset, self.layout.size(id), GUARD)?;
+        self.backing.fill(offset + WIDTH, len, POISON)
     }
 
     /// Checks and poisons a block that is being freed. This runs in `Drop`, which has no one to
@@ -36,23 +36,22 @@ impl Heap {
         {
             self.freed_overruns.push(Overrun { freed: true, ..overrun });
         }
-        let span = self.layout[id];
-        let _ = self.backing.fill(span.offset, span.size, POISON);
+        let _ = self.backing.fill(self.layout[id].offset, self.layout.size(id), POISON);
     }
 
     fn overrun(&self, id: Id) -> Result<Option<Overrun>> {
         let record = self.records[id as usize].filter(|_| self.backing.stores_bytes());
         let Some(record) = record else { return Ok(None) };
-        let (span, len) = (self.layout[id], record.len);
+        let (span, len) = (self.layout[id], self.len(id, record));
         let (mut before, mut after) = ([0; WIDTH], [0; ALIGNMENT + WIDTH]);
-        let after = &mut after[..span.size - WIDTH - len];
+        let after = &mut after[..self.layout.size(id) - WIDTH - len];
         self.backing.read(span.offset, &mut before)?;
         self.backing.read(span.offset + WIDTH + len, after)?;
 
         let changed = |&byte: &u8| byte != GUARD;
         let past = after.iter().position(changed).map(|at| (len + at) as isize);
         let ahead = before.iter().rposition(changed).map(|at| at as isize - WIDTH as isize);
-        Ok(past.or(ahead).map(|offset| Overrun { tag: record.tag, len, offset, freed: false }))
+        Ok(past.or(ahead).map(|offset| Overrun { tag: record.tag(), len, offset, freed: false }))
     }
 
     pub fn check_guards(&self) -> Result<()> {

@@ -1,27 +1,22 @@
 //! An arena's state: the accounts, the layout and the memory, kept in step under one lock.
 
 mod guards;
+mod record;
 mod room;
 
 use crate::backing::{Backing, Supply};
+use crate::cache::prefetch;
 use crate::layout::{Id, Layout};
 use crate::report::EventLog;
 use crate::{Arena, Cause, Error, Event, Holder, OutOfMemory, Overrun, Result, Stats, Tag};
+use record::Record;
 use std::{cmp::Reverse, collections::HashMap};
 
 /// Beyond this many blocks their bookkeeping outgrows the processor's cache, and a free would wait
-/// for one miss after another. Frees then reach the layout in batches, whose misses overlap.
+/// for one miss after another. Frees then reach the layout in batches, and what they will touch
+/// loads while they wait.
 const BLOCKS_IN_CACHE: usize = 8192;
 const FREE_BATCH: usize = 32;
-
-/// What is known of a block besides its place.
-#[derive(Clone, Copy)]
-struct Record {
-    tag: Tag,
-    len: usize,
-    /// False once the `Block` has dropped and only pins keep the bytes.
-    owned: bool,
-}
 
 /// Why there is no room. It becomes an [`Error`] where the request is known.
 enum Refusal {
@@ -96,7 +91,7 @@ impl Heap {
         let charge = Arena::charge(len);
         let id = self.place(len, charge).map_err(|refusal| self.refuse(refusal, len, tag))?;
 
-        let record = Some(Record { tag, len, owned: true });
+        let record = Some(Record::new(tag, len));
         match self.records.get_mut(id as usize) {
             Some(slot) => *slot = record,
             None => self.records.push(record),
@@ -107,8 +102,10 @@ impl Heap {
         stats.blocks += 1;
         stats.allocations += 1;
         stats.allocated_bytes = stats.allocated_bytes.saturating_add(charge as u64);
-        let offset = self.offset(id);
-        self.log.record(|| Event::Allocated { offset, bytes: len, tag });
+        if self.log.is_on() {
+            let offset = self.offset(id);
+            self.log.record(|| Event::Allocated { offset, bytes: len, tag });
+        }
         Ok(id)
     }
 
@@ -128,6 +125,9 @@ impl Heap {
             Some(prev) => prev,
             None => self.make_room(size)?,
         };
+        if self.stats.blocks > BLOCKS_IN_CACHE {
+            self.layout.prepare_next_hole(prev);
+        }
         let id = self.layout.insert(prev, size);
         if self.guard > 0 {
             self.write_guards(id, len).inspect_err(|_| self.layout.remove(id))?;
@@ -159,7 +159,7 @@ impl Heap {
     /// Ends a `Block`'s ownership. Its bytes return now, or when its last pin ends.
     #[inline]
     pub fn release(&mut self, id: Id, len: usize) {
-        if self.pins == 0 || self.layout[id].pins == 0 {
+        if self.pins == 0 || !self.layout.is_pinned(id) {
             self.free(id, len);
         } else {
             self.record(id).owned = false;
@@ -169,7 +169,7 @@ impl Heap {
     #[inline]
     fn free(&mut self, id: Id, len: usize) {
         if self.log.is_on() {
-            let (offset, tag) = (self.offset(id), self.record(id).tag);
+            let (offset, tag) = (self.offset(id), self.tag(id));
             self.log.record(|| Event::Freed { offset, bytes: len, tag });
         }
         self.stats.live -= Arena::charge(len);
@@ -178,6 +178,8 @@ impl Heap {
             self.retire_guards(id);
         } else if self.stats.blocks > BLOCKS_IN_CACHE {
             self.freed.push(id);
+            prefetch(&self.records[id as usize]);
+            self.layout.prepare_removal(&self.freed);
             if self.freed.len() == FREE_BATCH {
                 self.settle();
             }
@@ -192,28 +194,35 @@ impl Heap {
         self.layout.remove(id);
     }
 
-    /// Turns the waiting freed blocks into holes, after reading their entries into the cache.
+    /// Turns the waiting freed blocks into holes.
     fn settle(&mut self) {
-        let records = self.freed.iter().flat_map(|&id| &self.records[id as usize]);
-        std::hint::black_box(records.fold(0, |bits, it| bits ^ it.len ^ it.tag.label.len()));
-        self.layout.prefetch(&self.freed);
         while let Some(id) = self.freed.pop() {
             self.forget(id);
         }
     }
 
     pub fn pin(&mut self, id: Id) {
-        self.layout[id].pins += 1;
+        self.layout.pin(id);
         self.pins += 1;
     }
 
     pub fn unpin(&mut self, id: Id) {
-        self.layout[id].pins -= 1;
+        self.layout.unpin(id);
         self.pins -= 1;
-        let Record { len, owned, .. } = *self.record(id);
-        if self.layout[id].pins == 0 && !owned {
-            self.free(id, len);
+        let record = *self.record(id);
+        if !self.layout.is_pinned(id) && !record.owned {
+            self.free(id, self.len(id, record));
         }
+    }
+
+    /// What a block counts against the budget.
+    fn charge(&self, id: Id) -> usize {
+        self.layout.size(id) - 2 * self.guard
+    }
+
+    /// The bytes that were asked for.
+    fn len(&self, id: Id, record: Record) -> usize {
+        self.charge(id) - usize::from(record.rounding)
     }
 
     /// Where a block's own bytes start.
@@ -231,8 +240,12 @@ impl Heap {
         self.records[id as usize].as_mut().expect("a handle keeps its record")
     }
 
-    pub fn tag(&mut self, id: Id) -> &mut Tag {
-        &mut self.record(id).tag
+    pub fn tag(&mut self, id: Id) -> Tag {
+        self.record(id).tag()
+    }
+
+    pub fn retag(&mut self, id: Id, tag: Tag) {
+        self.record(id).retag(tag);
     }
 
     /// The caller has checked the range against the block's length.
@@ -248,11 +261,11 @@ impl Heap {
     pub fn holders(&self) -> Vec<Holder> {
         let mut by_tag = HashMap::new();
         let live = (0..).zip(&self.records).filter(|(id, _)| !self.freed.contains(id));
-        for Record { tag, len, .. } in live.filter_map(|(_, record)| *record) {
+        for (id, tag) in live.filter_map(|(id, record)| Some((id, record.as_ref()?.tag()))) {
             let Tag { purpose, site, label } = tag;
             let holder =
                 by_tag.entry(tag).or_insert(Holder { purpose, site, label, bytes: 0, blocks: 0 });
-            holder.bytes += Arena::charge(len);
+            holder.bytes += self.charge(id);
             holder.blocks += 1;
         }
         let mut holders: Vec<_> = by_tag.into_values().collect();

@@ -1,9 +1,9 @@
 //! Where blocks lie. This is arithmetic on offsets: it touches no memory and knows no budget.
 //!
-//! Spans form a ring in address order, through an empty span at offset 0. A hole is not an object
-//! of its own but the gap after a span, so holes merge by addition. Spans with a gap are also
-//! linked into the list for the gap's size class. The space after the last span is not a gap:
-//! the caller says how far it reaches.
+//! Spans form a ring in address order, through an empty span that joins the end to offset 0. A
+//! hole is not an object of its own but the gap after a span, so holes merge by addition. Spans
+//! with a gap are also linked into the list for the gap's size class. The space after the last
+//! span is not a gap: the caller says how far it reaches.
 
 mod classes;
 mod slide;
@@ -12,26 +12,25 @@ mod tests;
 
 pub use slide::{Move, Run};
 
+use crate::cache::prefetch;
 use classes::{ClassSet, class_of};
 use std::ops::{Index, IndexMut};
 
 /// A span's index, which it keeps when it moves.
 pub type Id = u32;
 
-/// The empty span at offset 0.
+/// The empty span that closes the ring. It starts where the last span ends, and ends at offset 0.
 const ORIGIN: Id = 0;
 const NONE: Id = Id::MAX;
 
 /// How many holes of a request's own class are compared. Any hole of a larger class fits.
 const HOLES_COMPARED: usize = 8;
 
-#[derive(Clone, Copy, Default)]
-#[repr(align(64))] // one cache line
+/// Half a cache line. The size is not stored: it follows from the gap and the next span's offset.
+#[derive(Clone, Copy)]
+#[repr(align(32))]
 pub struct Span {
     pub offset: usize,
-    pub size: usize,
-    /// A span with pins does not move.
-    pub pins: usize,
     gap: usize,
     prev: Id,
     next: Id,
@@ -39,14 +38,24 @@ pub struct Span {
     next_in_class: Id,
 }
 
+const _: () = assert!(size_of::<Span>() == 32);
+
 impl Span {
-    fn end(&self) -> usize {
-        self.offset + self.size
-    }
+    /// A span of no bytes, which is in neither the ring nor a list.
+    const EMPTY: Self = Self {
+        offset: 0,
+        gap: 0,
+        prev: ORIGIN,
+        next: NONE,
+        prev_in_class: NONE,
+        next_in_class: NONE,
+    };
 }
 
 pub struct Layout {
     spans: Vec<Span>,
+    /// Indexed like `spans`. A span with pins does not move, and is not removed.
+    pins: Vec<usize>,
     /// Ids to use again.
     vacant: Vec<Id>,
     first_in_class: [Id; classes::COUNT],
@@ -72,7 +81,8 @@ impl IndexMut<Id> for Layout {
 impl Layout {
     pub fn new() -> Self {
         Self {
-            spans: vec![Span::default()],
+            spans: vec![Span { next: ORIGIN, ..Span::EMPTY }],
+            pins: vec![0],
             vacant: Vec::new(),
             first_in_class: [NONE; classes::COUNT],
             classes: ClassSet::default(),
@@ -93,16 +103,38 @@ impl Layout {
     /// Where the last span ends.
     #[inline]
     pub fn end(&self) -> usize {
-        self[self.last()].end()
+        self[ORIGIN].offset
+    }
+
+    /// Where a span of the ring ends.
+    fn end_of(&self, id: Id) -> usize {
+        self[self[id].next].offset - self[id].gap
+    }
+
+    pub fn size(&self, id: Id) -> usize {
+        if self[id].next == NONE { 0 } else { self.end_of(id) - self[id].offset }
+    }
+
+    #[inline]
+    pub fn is_pinned(&self, id: Id) -> bool {
+        self.pins[id as usize] > 0
+    }
+
+    pub fn pin(&mut self, id: Id) {
+        self.pins[id as usize] += 1;
+    }
+
+    pub fn unpin(&mut self, id: Id) {
+        self.pins[id as usize] -= 1;
     }
 
     /// Where the last pinned span ends.
     pub fn pinned_end(&self) -> usize {
         let mut id = self.last();
-        while id != ORIGIN && self[id].pins == 0 {
+        while id != ORIGIN && !self.is_pinned(id) {
             id = self[id].prev;
         }
-        self[id].end()
+        self.end_of(id)
     }
 
     /// The span after which `size` bytes fit best without passing `ceiling`: in the smallest hole,
@@ -113,14 +145,14 @@ impl Layout {
             return Some(ORIGIN);
         }
         let class = class_of(size);
-        let mut best: Option<Id> = None;
+        let (mut best, mut best_gap) = (None, usize::MAX);
         for id in self.holes_in(class).take(HOLES_COMPARED) {
             let gap = self[id].gap;
             if gap == size {
                 return Some(id);
             }
-            if gap > size && best.is_none_or(|best| gap < self[best].gap) {
-                best = Some(id);
+            if gap > size && gap < best_gap {
+                (best, best_gap) = (Some(id), gap);
             }
         }
         best.or_else(|| self.classes.above(class).map(|class| self.first_in_class[class]))
@@ -132,19 +164,21 @@ impl Layout {
     #[inline]
     pub fn insert(&mut self, prev: Id, size: usize) -> Id {
         let id = self.vacant.pop().unwrap_or_else(|| {
-            self.spans.push(Span::default());
+            self.spans.push(Span::EMPTY);
+            self.pins.push(0);
             (self.spans.len() - 1) as Id
         });
         if size == 0 {
-            self[id] = Span::default();
+            self[id] = Span::EMPTY;
             return id;
         }
-        let (offset, next) = (self[prev].end(), self[prev].next);
-        self[id] = Span { offset, size, prev, next, ..Span::default() };
+        let (next, gap) = (self[prev].next, self.take_gap(prev));
+        self[id] = Span { offset: self[next].offset - gap, prev, next, ..Span::EMPTY };
         self[prev].next = id;
         self[next].prev = id;
-        if next != ORIGIN {
-            let gap = self.take_gap(prev);
+        if next == ORIGIN {
+            self[ORIGIN].offset += size;
+        } else {
             self.give_gap(id, gap - size);
         }
         id
@@ -153,28 +187,57 @@ impl Layout {
     #[inline]
     pub fn remove(&mut self, id: Id) {
         self.vacant.push(id);
-        let Span { size, prev, next, .. } = self[id];
-        if size == 0 {
+        let Span { offset, prev, next, .. } = self[id];
+        if next == NONE {
             return;
         }
         self[prev].next = next;
         self[next].prev = prev;
-        let gap = self.take_gap(prev) + size + self.take_gap(id);
-        if next != ORIGIN {
-            self.give_gap(prev, gap);
+        let room = self.take_gap(prev) + (self[next].offset - offset);
+        self.take_gap(id);
+        self.open_after(prev, room);
+    }
+
+    /// Frees the bytes after a span that has no gap: they become its gap, or the end comes down.
+    #[inline]
+    fn open_after(&mut self, id: Id, bytes: usize) {
+        if self[id].next == ORIGIN {
+            self[ORIGIN].offset -= bytes;
+        } else {
+            self.give_gap(id, bytes);
         }
     }
 
-    /// Reads what removing these spans will read, in loops whose loads do not wait for each other.
-    pub fn prefetch(&self, ids: &[Id]) {
-        let touch = |links: fn(&Self, &Span) -> [Id; 2]| {
-            let linked = ids.iter().flat_map(|&id| links(self, &self[id]));
-            let spans = linked.filter_map(|id| self.spans.get(id as usize));
-            std::hint::black_box(spans.fold(0, |bits, span| bits ^ span.offset));
-        };
-        touch(|_, span| [span.prev, span.next]);
-        touch(|_, span| [span.prev_in_class, span.next_in_class]);
-        touch(|layout, span| [layout[span.prev].prev_in_class, layout[span.prev].next_in_class]);
+    /// Starts to load what removing these spans will touch. Call it each time one joins the end
+    /// of `queue`: each call follows one more link, out of spans that earlier calls asked for.
+    #[inline]
+    pub fn prepare_removal(&self, queue: &[Id]) {
+        let earlier = |calls: usize| queue.iter().nth_back(calls).map(|&id| &self[id]);
+        if let Some(&id) = queue.last() {
+            self.prefetch([id]);
+        }
+        if let Some(span) = earlier(1) {
+            self.prefetch([span.prev, span.next, span.prev_in_class, span.next_in_class]);
+        }
+        if let Some(prev) = earlier(2).map(|span| &self[span.prev]) {
+            self.prefetch([prev.prev_in_class, prev.next_in_class]);
+        }
+    }
+
+    /// Starts to load what filling the hole that is next in line after `id`'s will touch.
+    #[inline]
+    pub fn prepare_next_hole(&self, id: Id) {
+        if let Some(span) = self.spans.get(self[id].next_in_class as usize) {
+            self.prefetch([span.next, span.next_in_class]);
+        }
+    }
+
+    /// `NONE` stands for the highest id, which is cheaper than a branch that cannot be predicted.
+    #[inline]
+    fn prefetch<const N: usize>(&self, ids: [Id; N]) {
+        for id in ids {
+            prefetch(&self.spans[(id as usize).min(self.spans.len() - 1)]);
+        }
     }
 
     #[inline]
@@ -185,13 +248,14 @@ impl Layout {
     }
 
     /// Zeroes a span's gap and returns what it was.
-    #[inline]
+    #[inline(always)]
     fn take_gap(&mut self, id: Id) -> usize {
         let Span { gap, prev_in_class: prev, next_in_class: next, .. } = self[id];
         if gap == 0 {
             return 0;
         }
-        self[id].gap = 0;
+        let span = &mut self[id];
+        (span.gap, span.prev_in_class, span.next_in_class) = (0, NONE, NONE);
         if next != NONE {
             self[next].prev_in_class = prev;
         }
@@ -216,7 +280,7 @@ impl Layout {
         let class = class_of(gap);
         let next = std::mem::replace(&mut self.first_in_class[class], id);
         let span = &mut self[id];
-        (span.gap, span.prev_in_class, span.next_in_class) = (gap, NONE, next);
+        (span.gap, span.next_in_class) = (gap, next);
         if next == NONE {
             self.classes.insert(class);
         } else {

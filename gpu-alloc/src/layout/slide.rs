@@ -38,7 +38,7 @@ struct Search<'a> {
 impl Search<'_> {
     fn room_after(&self, id: Id) -> usize {
         let span = &self.layout[id];
-        if span.next == ORIGIN { self.ceiling - span.end() } else { span.gap }
+        if span.next == ORIGIN { self.ceiling - self.layout.end() } else { span.gap }
     }
 
     fn cost_to_beat(&self) -> usize {
@@ -55,12 +55,12 @@ impl Search<'_> {
                 if next == ORIGIN {
                     return;
                 }
-                if layout[next].pins > 0 {
+                if layout.is_pinned(next) {
                     break;
                 }
                 last = next;
                 room += self.room_after(next);
-                cost += layout[next].size;
+                cost += layout.size(next);
             }
             if room >= self.size && cost < self.cost_to_beat() {
                 self.best = Some(Run { first, last, cost });
@@ -73,7 +73,7 @@ impl Search<'_> {
                 (last, room) = (next, self.room_after(next));
             } else {
                 room -= layout[first].gap;
-                cost -= layout[next].size;
+                cost -= layout.size(next);
             }
             first = next;
         }
@@ -84,7 +84,7 @@ impl Search<'_> {
     fn scan_around(&mut self, id: Id) {
         let (mut first, mut room, mut cost) = (id, self.room_after(id), 0);
         while room < self.size && cost < self.cost_to_beat() && self.layout.can_slide(first) {
-            cost += self.layout[first].size;
+            cost += self.layout.size(first);
             first = self.layout[first].prev;
             room += self.layout[first].gap;
         }
@@ -113,7 +113,7 @@ impl Layout {
         let last = self.last();
         let (mut first, mut end, mut cost) = (last, self.end(), 0);
         while end > target && self.can_slide(first) {
-            cost += self[first].size;
+            cost += self.size(first);
             first = self[first].prev;
             end -= self[first].gap;
         }
@@ -136,16 +136,14 @@ impl Layout {
             }
             if gap > 0 {
                 let from = self[head].offset;
-                copy(Move { from, to: from - gap, bytes: self[tail].end() - from })?;
+                copy(Move { from, to: from - gap, bytes: self.end_of(tail) - from })?;
                 let mut id = anchor;
                 while id != tail {
                     id = self[id].next;
                     self[id].offset -= gap;
                 }
                 let merged = self.take_gap(anchor) + self.take_gap(tail);
-                if tail != self.last() {
-                    self.give_gap(tail, merged);
-                }
+                self.open_after(tail, merged);
             }
             anchor = tail;
         }
@@ -153,6 +151,6 @@ impl Layout {
     }
 
     fn can_slide(&self, id: Id) -> bool {
-        id != ORIGIN && self[id].pins == 0
+        id != ORIGIN && !self.is_pinned(id)
     }
 }

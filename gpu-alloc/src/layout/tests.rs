@@ -13,7 +13,9 @@ fn build(plan: &[Plan]) -> (Layout, Vec<Id>) {
     for &(size, gap, pinned) in plan {
         spacers.push(layout.insert(layout.last(), gap * ALIGNMENT));
         let id = layout.insert(layout.last(), size * ALIGNMENT);
-        layout[id].pins = pinned.into();
+        if pinned {
+            layout.pin(id);
+        }
         ids.push(id);
     }
     spacers.into_iter().for_each(|id| layout.remove(id));
@@ -52,12 +54,16 @@ fn open(plan: &[Plan], top: usize, size: usize) -> Option<usize> {
     for (&id, old) in ids.iter().zip(before) {
         let step = moves.iter().find(|m| (m.from..m.from + m.bytes).contains(&old.offset));
         assert_eq!(layout[id].offset, old.offset - step.map_or(0, |m| m.from - m.to));
-        assert!(old.pins == 0 || step.is_none());
+        assert!(!layout.is_pinned(id) || step.is_none());
     }
     let new = layout.insert(run.last, size);
-    let mut spans: Vec<Span> = ids.iter().chain([&new]).map(|&id| layout[id]).collect();
-    spans.sort_by_key(|span| span.offset);
-    assert!(spans.is_sorted_by(|a, b| a.end() + a.gap == b.offset));
+    let sizes = plan.iter().map(|&(units, ..)| units * ALIGNMENT).chain([size]);
+    for (id, size) in ids.into_iter().chain([new]).zip(sizes) {
+        assert_eq!(layout.size(id), size);
+        let gap = layout[id].gap;
+        assert_eq!(layout.holes_in(class_of(gap)).any(|hole| hole == id), gap > 0);
+    }
+    assert_eq!(layout.end_of(ORIGIN), 0);
     assert!(layout.end() <= ceiling);
     Some(moves.iter().map(|step| step.bytes / ALIGNMENT).sum())
 }

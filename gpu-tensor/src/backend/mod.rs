@@ -186,6 +186,10 @@ pub(crate) struct Sample<'a> {
 /// What a device can do. Calls take effect in order, but may return before they have.
 pub(crate) trait Backend: Send {
     fn map(&mut self, map: &Map<'_>) -> Result<()>;
+    /// Does all that can fail of a map, and launches nothing.
+    fn load_map(&mut self, _map: &Map<'_>) -> Result<()> {
+        Ok(())
+    }
     fn reduce(&mut self, reduce: &Reduce<'_>) -> Result<()>;
     fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()>;
     fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()>;

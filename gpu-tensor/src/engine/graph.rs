@@ -28,6 +28,8 @@ pub(super) struct Value {
     pub readers: SmallVec<[(RecipeId, u32); 2]>,
     /// Rebuilt though unwanted. It stays until evicted, as its other readers may be rebuilt next.
     pub spare: bool,
+    /// Whether it is in the engine's list of orphans.
+    pub orphaned: bool,
     pub usage: super::evict::Usage,
 }
 
@@ -44,6 +46,7 @@ impl Value {
             locks: 0,
             readers: SmallVec::new(),
             spare: false,
+            orphaned: false,
             usage: Default::default(),
         }
     }

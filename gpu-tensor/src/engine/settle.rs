@@ -1,11 +1,12 @@
 //! Letting go of inputs that only a recipe keeps alive, so that laziness and recomputation do not
 //! cost the memory that they are there to save.
 
+use gpu_alloc::Cause;
 use rustc_hash::FxHashSet;
 
 use super::graph::ValueIds;
 use super::{Engine, ValueId};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Smaller orphans are not worth a look: a recipe keeps only a few.
 const MIN_ORPHAN_BYTES: usize = 16 << 10;
@@ -14,16 +15,23 @@ const REACH: usize = 64;
 
 impl Engine {
     pub(super) fn note_orphan(&mut self, id: ValueId) {
-        if self.values[id].bytes >= MIN_ORPHAN_BYTES && !self.orphans.contains(&id) {
-            // Lazy ops alone never settle, so forget the dead here to keep the list short.
-            self.orphans.retain(|&id| self.values.contains_key(id));
+        let value = &mut self.values[id];
+        if value.bytes >= MIN_ORPHAN_BYTES && !std::mem::replace(&mut value.orphaned, true) {
+            // Lazy ops alone never settle, so the dead are forgotten here too.
+            if self.orphans.len() > 2 * self.values.len() {
+                self.orphans.retain(|&id| self.values.contains_key(id));
+            }
             self.orphans.push(id);
         }
     }
 
     /// Deals with the orphans before `next` is built and allocates.
     pub(super) fn settle(&mut self, next: ValueId) -> Result<()> {
-        for id in std::mem::take(&mut self.orphans) {
+        let orphans = std::mem::take(&mut self.orphans);
+        for &id in &orphans {
+            self.values.get_mut(id).into_iter().for_each(|value| value.orphaned = false);
+        }
+        for id in orphans {
             let Some(value) =
                 self.values.get(id).filter(|value| value.is_real() && !value.is_held())
             else {
@@ -31,7 +39,7 @@ impl Engine {
             };
             let (bytes, awaited, rebuildable) =
                 (value.bytes, value.awaited > 0, value.recipe.is_some());
-            let Some(holders) = self.held_descendants(id, REACH) else { continue };
+            let Some(holders) = self.held_descendants(&[id], REACH) else { continue };
             if awaited {
                 for holder in holders {
                     self.store_if_smaller(holder, id, next)?;
@@ -61,8 +69,13 @@ impl Engine {
             }
             return Ok(());
         }
-        self.build(id)?;
-        self.unlock([id]);
+        match self.build(id) {
+            Ok(()) => self.unlock([id]),
+            // Nobody asked for it, and the request under way may fit all the same. An injected
+            // failure still surfaces, so that a test of recovery sees each one.
+            Err(Error::OutOfMemory(report)) if report.cause != Cause::Injected => {}
+            Err(error) => return Err(error),
+        }
         Ok(())
     }
 
@@ -88,10 +101,10 @@ impl Engine {
         bytes
     }
 
-    /// The nearest held values whose recipes lead back to `id`: once they are all cut, nothing
-    /// reads it. `None` if finding them takes more than `reach` steps.
-    pub(super) fn held_descendants(&self, id: ValueId, reach: usize) -> Option<ValueIds> {
-        let (mut held, mut stack) = (ValueIds::new(), ValueIds::from_slice(&[id]));
+    /// The nearest held values whose recipes lead back to `roots`: once they are all cut, nothing
+    /// reads those. `None` if finding them takes more than `reach` steps.
+    pub(super) fn held_descendants(&self, roots: &[ValueId], reach: usize) -> Option<ValueIds> {
+        let (mut held, mut stack) = (ValueIds::new(), ValueIds::from_slice(roots));
         let (mut seen, mut steps) = (FxHashSet::default(), 0);
         while let Some(id) = stack.pop() {
             for &(reader, _) in &self.values[id].readers {

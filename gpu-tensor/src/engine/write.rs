@@ -4,7 +4,7 @@
 //! sees to it that nothing else still depends on the bytes to be overwritten. *Commit* allocates
 //! nothing.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::fuse::Plan;
@@ -37,6 +37,13 @@ enum Step<'a> {
     Upload(&'a [u8]),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// Compiling and loading the kernels, which can fail.
+    Load,
+    Launch,
+}
+
 /// Writes that can no longer run out of memory. They must be committed or abandoned.
 #[derive(Default)]
 pub(crate) struct PreparedWrites<'a> {
@@ -65,7 +72,8 @@ impl Engine {
             writes.into_iter().try_for_each(|write| self.plan_write(write, &mut prepared));
         // Gradients that were inlined go now, and so no longer count as readers of the targets.
         handles.into_iter().for_each(|id| self.release_handle(id));
-        match planned.and_then(|()| self.protect_readers(&mut prepared, aliased)) {
+        let protected = planned.and_then(|()| self.protect_readers(&mut prepared, aliased));
+        match protected.and_then(|()| self.run_writes(&prepared, Phase::Load)) {
             Ok(()) => Ok(prepared),
             Err(error) => {
                 self.abandon_writes(prepared);
@@ -110,7 +118,7 @@ impl Engine {
         prepared: &mut PreparedWrites<'_>,
         aliased: &[ValueId],
     ) -> Result<()> {
-        let mut needed: Vec<ValueId> = aliased.to_vec();
+        let mut needed: FxHashSet<ValueId> = aliased.iter().copied().collect();
         let mut written: FxHashMap<ValueId, (usize, &Layout)> = FxHashMap::default();
         for (order, (step, targets)) in prepared.steps.iter().enumerate() {
             written.extend(targets.iter().map(|(id, layout)| (*id, (order, layout))));
@@ -122,34 +130,32 @@ impl Engine {
                 (writer < order || !leaf.read.layout.same_elements(layout)).then_some(id)
             }));
         }
-        for (_, targets) in &prepared.steps {
-            for &(id, _) in targets {
-                if needed.contains(&id) || !self.cut_readers(id)? {
-                    prepared.copies.insert(id, self.duplicate(id)?);
-                }
+        let targets = || prepared.steps.iter().flat_map(|(_, targets)| targets).map(|&(id, _)| id);
+        let is_read = |&id: &ValueId| !self.values[id].readers.is_empty() && !needed.contains(&id);
+        self.cut_readers(&targets().filter(is_read).collect::<Vec<_>>())?;
+        for id in targets() {
+            if needed.contains(&id) || !self.values[id].readers.is_empty() {
+                prepared.copies.insert(id, self.duplicate(id)?);
             }
         }
         Ok(())
     }
 
-    /// Makes real and cuts what depends on a value, unless a copy of the value takes less memory.
-    /// Returns whether nothing reads it any more.
-    fn cut_readers(&mut self, id: ValueId) -> Result<bool> {
-        if self.values[id].readers.is_empty() {
-            return Ok(true);
+    /// Makes real and cuts what depends on `targets`, unless copies of them take less memory.
+    fn cut_readers(&mut self, targets: &[ValueId]) -> Result<()> {
+        let mut holders = self.held_descendants(targets, usize::MAX).unwrap_or_default();
+        let bytes = |sum: usize, &id: &ValueId| sum.saturating_add(self.values[id].bytes);
+        let is_absent = |id: &&ValueId| !self.values[**id].is_real();
+        if holders.iter().filter(is_absent).fold(0, bytes) > targets.iter().fold(0, bytes) {
+            // Those that are real cost nothing to cut, and may spare some targets their copy.
+            holders.retain(|&mut id| self.values[id].is_real());
         }
-        let holders = self.held_descendants(id, usize::MAX).unwrap_or_default();
-        let absent = holders.iter().map(|&id| &self.values[id]).filter(|value| !value.is_real());
-        if absent.fold(0usize, |bytes, value| bytes.saturating_add(value.bytes))
-            <= self.values[id].bytes
-        {
-            for holder in holders {
-                self.build(holder)?;
-                self.cut(holder);
-                self.unlock([holder]);
-            }
+        for holder in holders {
+            self.build(holder)?;
+            self.cut(holder);
+            self.unlock([holder]);
         }
-        Ok(self.values[id].readers.is_empty())
+        Ok(())
     }
 
     /// A new value, with one handle, that has the bytes of a real one.
@@ -172,12 +178,14 @@ impl Engine {
         &mut self,
         mut prepared: PreparedWrites<'_>,
     ) -> Result<FxHashMap<ValueId, ValueId>> {
-        let result = self.launch_writes(&prepared).map(|()| std::mem::take(&mut prepared.copies));
+        let result = self
+            .run_writes(&prepared, Phase::Launch)
+            .map(|()| std::mem::take(&mut prepared.copies));
         self.abandon_writes(prepared);
         result
     }
 
-    fn launch_writes(&mut self, prepared: &PreparedWrites<'_>) -> Result<()> {
+    fn run_writes(&mut self, prepared: &PreparedWrites<'_>, phase: Phase) -> Result<()> {
         let hold = self.arena.hold();
         for (step, targets) in prepared.steps.iter().filter(|(_, targets)| !targets[0].1.is_empty())
         {
@@ -187,16 +195,17 @@ impl Engine {
             });
             let outputs: &Operands = &outputs.collect();
             match step {
+                Step::Upload(_) if phase == Phase::Load => {}
                 Step::Upload(bytes) => self.backend.upload(outputs[0].base, bytes)?,
                 Step::Map(plan) => {
                     let inputs: &Operands =
                         &plan.leaves.iter().map(|leaf| self.operand(&hold, &leaf.read)).collect();
-                    self.backend.map(&Map {
-                        program: &plan.program,
-                        inputs,
-                        outputs,
-                        unless_faulted: true,
-                    })?;
+                    let map =
+                        &Map { program: &plan.program, inputs, outputs, unless_faulted: true };
+                    match phase {
+                        Phase::Load => self.backend.load_map(map)?,
+                        Phase::Launch => self.backend.map(map)?,
+                    }
                 }
             }
         }

@@ -132,18 +132,30 @@ impl Tensor {
         let index = op.save(index);
         op.finish(picked, move |flow| {
             let (gradient, index) = (flow.gradient()?, flow.saved(&index)?);
-            flow.add_with(0, &gradient, |total| total.scattered(name, axis, &index, &gradient))
+            // The indices were checked on the way forward, and a fault is reported once.
+            flow.add_with(0, &gradient, |total| total.scatter(name, axis, &index, &gradient, false))
         })
     }
 
-    /// `index` is `i64`, has the shape of `source`, and fits in this but along `axis`. It adds in
-    /// place if this is its storage's last tensor.
     fn scattered(
         self,
         name: &'static str,
         axis: usize,
         index: &Self,
         source: &Self,
+    ) -> Result<Self> {
+        self.scatter(name, axis, index, source, true)
+    }
+
+    /// `index` is `i64`, has the shape of `source`, and fits in this but along `axis`. It adds in
+    /// place if this is its storage's last tensor.
+    fn scatter(
+        self,
+        name: &'static str,
+        axis: usize,
+        index: &Self,
+        source: &Self,
+        checks: bool,
     ) -> Result<Self> {
         let op = Op::new(name, &[&self, source, index])?;
         let (dtype, other) = (self.dtype(), source.dtype());
@@ -168,9 +180,7 @@ impl Tensor {
         });
         let output =
             Output { dtype, layout: Layout::dense(self.shape(), &self.layout.memory_order()) };
-        // A gradient's indices were checked on the way forward.
-        let is_gradient = scope::tag(name).purpose == gpu_alloc::Purpose::Gradients;
-        let kernel = if is_gradient { kernel } else { kernel.checking(Checked::Index) };
+        let kernel = if checks { kernel.checking(Checked::Index) } else { kernel };
         let sum = kernel.launch_over(name, self, &[source, index], output)?;
         let index = op.save(index);
         op.finish(sum, move |flow| {

@@ -1,4 +1,5 @@
 //! Random tensors. Each is a pure function of a generator's state, so it can be drawn again.
+//! Each draws inside an attempt, so one that fails leaves its generator where it was.
 
 use std::f64::consts::TAU;
 use std::ops::Range;
@@ -56,7 +57,10 @@ impl Generator {
     ) -> Result<Tensor> {
         ensure!(dtype.is_float(), name, "it draws floats, not {dtype}");
         check_shape(name, shape)?;
-        formula.generate(name, shape, &self.next_key(), dtype.arithmetic(), dtype, device)
+        let _scope = scope::composite(name);
+        device.attempt(|| {
+            formula.generate(name, shape, &self.next_key(), dtype.arithmetic(), dtype, device)
+        })
     }
 
     /// The scalars of a random formula.
@@ -74,11 +78,13 @@ impl Generator {
         let count = range.end.checked_sub(range.start).unwrap_or(0);
         ensure!(count > 0, name, "{range:?} must hold from 1 to 2^63 - 1 numbers");
         check_shape(name, shape)?;
-        let key = self.next_key();
+        device.attempt(|| {
+let key = self.next_key();
         let word =
             |lane: usize| WORDS[lane].generate(name, shape, &key, DType::F64, DType::I64, device);
         let within = formula!(|high, low; count, start| (high * 2f64.powi(32) + low).remainder(count) + start);
         within.map(name, &[&word(0)?, &word(1)?], &[count.into(), range.start.into()])
+})
     }
 
     /// `0, 1, ..., len - 1` in a random order, as `i64`.
@@ -86,7 +92,8 @@ impl Generator {
     pub fn randperm(&self, len: usize, device: &Device) -> Result<Tensor> {
         let name = "randperm";
         let _scope = scope::composite(name);
-        self.floats(name, &UNIFORM, &[len], DType::F64, device)?.argsort(0, false)
+        device
+            .attempt(|| self.floats(name, &UNIFORM, &[len], DType::F64, device)?.argsort(0, false))
     }
 
     /// Draws `samples` indices along the last axis, with replacement, in proportion to `weights`.
@@ -104,14 +111,17 @@ impl Generator {
         check_shape(name, &shape)?;
 
         let weights = weights.contiguous()?.reshape(&[rows, columns])?;
-        let GeneratorState { seed, draws: draw } = self.draw();
-        let kernel = Kernel::new(move |launch| {
-            let (weights, output, check) = (&launch.inputs[0], &launch.outputs[0], launch.check);
-            launch.backend.sample(&Sample { weights, output, seed, draw, check })
-        });
-        let output = Output::contiguous(DType::I64, &[rows, samples]);
-        let [drawn] = kernel.checking(Checked::Weights).launch(name, &[&weights], [output])?;
-        drawn.reshape(&shape)
+        weights.device().attempt(|| {
+            let GeneratorState { seed, draws: draw } = self.draw();
+            let kernel = Kernel::new(move |launch| {
+                let (weights, output, check) =
+                    (&launch.inputs[0], &launch.outputs[0], launch.check);
+                launch.backend.sample(&Sample { weights, output, seed, draw, check })
+            });
+            let output = Output::contiguous(DType::I64, &[rows, samples]);
+            let [drawn] = kernel.checking(Checked::Weights).launch(name, &[&weights], [output])?;
+            drawn.reshape(&shape)
+        })
     }
 }
 

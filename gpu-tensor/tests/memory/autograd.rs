@@ -107,3 +107,14 @@ fn a_gradient_that_is_zero_everywhere_is_returned_but_not_computed() -> Result<(
     assert_eq!(values(gradients.get(&w).unwrap()), [0.0; 64]);
     Ok(())
 }
+
+#[test]
+fn a_bad_index_inside_a_gradient_rule_is_reported() -> Result<()> {
+    let device = cpu();
+    let x = floats(&[1.0, 2.0], &device).with_grad()?;
+    let y = gpu_tensor::Op::new("pick", &[&x])?.finish(floats(&[0.0], &device), move |flow| {
+        flow.add(0, Tensor::full(&[], 7, DType::I64, &device)?.one_hot(2, DType::F32)?)
+    })?;
+    assert!(matches!(y.backward()?.get(&x).unwrap().to_vec::<f32>(), Err(Error::BadData { .. })));
+    Ok(())
+}

@@ -98,3 +98,12 @@ fn a_shared_weights_gradient_is_summed_in_one_block() -> Result<()> {
     assert!(peak(&device) < 2 * 256 * KIB + 64 * KIB);
     Ok(())
 }
+
+#[test]
+fn a_store_that_only_saves_memory_never_fails_another_request() -> Result<()> {
+    let device = with_room(Device::cpu(), 1100 * KIB);
+    let narrow = Tensor::ones(&[125 * KIB], DType::F64, &device)?.detach()?.to_dtype(DType::F32)?;
+    assert_eq!(values(&floats(&[1.0], &device)), [1.0]);
+    assert_eq!(values(&narrow.sum(..)?), [128_000.0]);
+    Ok(())
+}

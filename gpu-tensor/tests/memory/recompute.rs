@@ -179,3 +179,36 @@ fn an_evicted_tensor_keeps_its_value_when_its_weight_changes() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_evicted_output_is_rebuilt_rather_than_every_weight_copied() -> Result<()> {
+    let device = cpu();
+    let weights = (0..16).map(|_| weight(16, &device)).collect::<Result<Vec<_>>>()?;
+    let x = randn(&[32, 16], &device);
+    let baseline = live(&device);
+    let y = weights.iter().try_fold(x.clone(), |x, weight| recur(&x, weight))?;
+    let before = values(&y);
+    device.set_budget(Some(ByteSize(baseline)))?;
+    device.set_budget(Some(ByteSize(baseline + 6 * STATE_BYTES)))?;
+    let mut update = gpu_tensor::Update::new();
+    weights.iter().try_for_each(|weight| update.assign(weight, weight.tensor().zeros_like()?))?;
+    let untracked = gpu_tensor::no_grad(|| y.t())?;
+    drop(y);
+    update.commit()?;
+    assert_eq!(values(&untracked.t()?), before);
+    Ok(())
+}
+
+#[test]
+fn small_steps_do_not_shrink_the_allowance_for_rebuilding_a_large_one() -> Result<()> {
+    let device = with_room(Device::cpu(), 8 * STATE_BYTES);
+    let (w, other) = (weight(16, &device)?, Parameter::new(floats(&[1.0], &device))?);
+    let y = (0..200).try_fold(randn(&[16, 16], &device), |state, _| recur(&state, &w))?;
+    let before = values(&y);
+    for _ in 0..2 {
+        other.assign(randn(&[1], &device))?;
+    }
+    drop(Tensor::from_slice(&[0u8; 5 * STATE_BYTES], &[5 * STATE_BYTES], &device)?);
+    assert_eq!(values(&y), before);
+    Ok(())
+}

@@ -116,3 +116,18 @@ fn a_move_that_does_not_fit_moves_nothing() -> Result<()> {
     assert_eq!(live(&home), 16 * KIB);
     Ok(())
 }
+
+#[test]
+fn a_draw_that_does_not_fit_leaves_the_generator_where_it_was() -> Result<()> {
+    let device = with_room(Device::cpu().fusion(false), KIB);
+    let (weights, before) = (floats(&[1.0, 2.0], &device), device.generator().state());
+    let draws = [
+        weights.multinomial(KIB),
+        Tensor::randperm(KIB, &device),
+        Tensor::randint(0..9, &[KIB], &device),
+        Tensor::randn(&[KIB], DType::F32, &device),
+    ];
+    assert!(draws.into_iter().all(|draw| draw.unwrap_err().is_out_of_memory()));
+    assert_eq!(device.generator().state(), before);
+    Ok(())
+}

@@ -26,6 +26,9 @@ pub(crate) fn needs(convolution: &Convolution) -> Needs {
     if narrow_conv::is_chosen(convolution) {
         return Needs { scratch_bytes: 0, takes_bias: true };
     }
+    if suits_products(convolution) {
+        return Needs { scratch_bytes: unfolded::most_scratch(convolution), takes_bias: false };
+    }
     let Convolution { x, w, y, dtype, .. } = convolution;
     let operands = (x.len() + w.len() + y.len()) * dtype.size();
     let extra = operands.saturating_mul(4).clamp(1 << 20, MAX_EXTRA_BYTES);
@@ -35,6 +38,18 @@ pub(crate) fn needs(convolution: &Convolution) -> Needs {
         scratch_bytes: scratch_bytes.max(unfolded::least_scratch(convolution)),
         takes_bias: false,
     }
+}
+
+/// Whether one matrix product and a fold beat cuDNN. Without tensor cores its input gradient works
+/// from each position of `x`, and where `y` is much smaller, most of what it multiplies is zero.
+fn suits_products(convolution: &Convolution) -> bool {
+    let Convolution { pass, tf32, ref x, ref w, ref y, .. } = *convolution;
+    let plane = |layout: &Layout| layout.shape[2] * layout.shape[3];
+    pass == Pass::InputGradient
+        && !tf32
+        && plane(x) >= 2 * plane(y)
+        && w.shape[1] >= 16
+        && unfolded::most_scratch(convolution) <= MAX_EXTRA_BYTES
 }
 
 /// Whether cuDNN's best engines work on copies of the operands. Its tensor-core engines want
@@ -123,7 +138,7 @@ impl Cuda {
         if narrow_conv::is_chosen(convolution) {
             return self.launch_narrow_conv(convolution, operands);
         }
-        if self.convolve_by_cudnn(convolution, operands)? {
+        if !suits_products(convolution) && self.convolve_by_cudnn(convolution, operands)? {
             return Ok(());
         }
         unfolded::convolve(self, convolution, operands)

@@ -111,17 +111,22 @@ impl Dealing {
     }
 }
 
+pub(super) fn map_variant(map: &Map<'_>, axes: &Axes) -> Variant {
+    let operands = || map.inputs.iter().chain(map.outputs);
+    let index = IndexType::for_operands(axes.len(), operands());
+    let grouped = comes_in_groups(axes).then(|| accesses(operands(), axes, None));
+    let grouped = grouped
+        .filter(|all| all[map.inputs.len()..].iter().all(|&access| access == Access::Packed));
+    let neighbours = grouped.is_some();
+    let accesses = grouped.unwrap_or_else(|| scattered_accesses(axes));
+    Variant { skeleton: Skeleton::Map { rank: axes.rank() }, index, neighbours, accesses }
+}
+
 impl Cuda {
     pub(super) fn launch_map(&mut self, map: &Map<'_>) -> Result<()> {
         let (axes, operands) = (map.axes(), || map.inputs.iter().chain(map.outputs));
-        let index = IndexType::for_operands(axes.len(), operands());
-        let grouped = comes_in_groups(&axes).then(|| accesses(operands(), &axes, None));
-        let grouped = grouped
-            .filter(|all| all[map.inputs.len()..].iter().all(|&access| access == Access::Packed));
-        let neighbours = grouped.is_some();
-        let accesses = grouped.unwrap_or_else(|| scattered_accesses(&axes));
-        let variant =
-            Variant { skeleton: Skeleton::Map { rank: axes.rank() }, index, neighbours, accesses };
+        let variant = map_variant(map, &axes);
+        let index = variant.index;
 
         let mut arguments = Arguments::default();
         arguments.words([if map.unless_faulted { self.fault.address() } else { 0 }]);

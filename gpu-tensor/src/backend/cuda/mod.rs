@@ -92,6 +92,12 @@ impl Backend for Cuda {
         self.launch_map(map)
     }
 
+    fn load_map(&mut self, map: &Map<'_>) -> Result<()> {
+        self.kernels
+            .generated(&map.program.code, elementwise::map_variant(map, &map.axes()))
+            .map(drop)
+    }
+
     fn reduce(&mut self, reduce: &Reduce<'_>) -> Result<()> {
         self.launch_reduce(reduce)
     }

@@ -14,7 +14,8 @@ use crate::engine::{Engine, ValueId, Work};
 const LAUNCH_COST: f64 = 4000.0;
 const BYTES_PER_NANOSECOND: f64 = 2500.0;
 const FLOPS_PER_NANOSECOND: f64 = 30_000.0;
-/// How many absent values outside any component a score looks through.
+/// How many of a value's readers or inputs, and of the absent values behind them that are in no
+/// component, a score looks at.
 const REACH: usize = 24;
 
 impl Engine {
@@ -45,6 +46,7 @@ impl Engine {
         };
         cost += self
             .made_from(id)
+            .take(REACH)
             .filter_map(|id| self.values[id].usage.node)
             .map(&mut component_cost)
             .sum::<f64>();
@@ -53,7 +55,8 @@ impl Engine {
         while let Some(recipe) = rebuilt.get(next).and_then(|&id| self.recipe_of(id)) {
             next += 1;
             cost += recipe.cost;
-            for input in recipe.inputs().filter(|&input| !self.values[input].is_real()) {
+            for input in recipe.inputs().take(REACH).filter(|&input| !self.values[input].is_real())
+            {
                 match self.values[input].usage.node {
                     Some(node) => cost += component_cost(node),
                     None if rebuilt.contains(&input) => {}
@@ -70,9 +73,9 @@ impl Engine {
         Some(&self.recipes[self.values[id].recipe?])
     }
 
-    /// The values whose recipes read this one.
+    /// The values whose recipes read this one, roughly the latest first.
     fn made_from(&self, id: ValueId) -> impl Iterator<Item = ValueId> {
-        self.values[id].readers.iter().flat_map(|&(reader, _)| self.recipes[reader].outputs())
+        self.values[id].readers.iter().rev().flat_map(|&(reader, _)| self.recipes[reader].outputs())
     }
 
     /// Whether the value's bytes will be needed, for themselves or to rebuild another's.

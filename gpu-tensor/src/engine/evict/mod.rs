@@ -39,8 +39,8 @@ pub(super) struct Eviction {
     totals: Totals,
     /// The totals when this step began.
     step_start: Totals,
-    /// The last step's own work, since its results may be rebuilt during this one.
-    previous_cost: f64,
+    /// The most work of any earlier step, since its results may be rebuilt during this one.
+    largest_step: f64,
 }
 
 /// Counts since the device was opened.
@@ -62,11 +62,10 @@ impl Engine {
 
     /// Starts a new allowance for recomputation.
     pub fn begin_step(&mut self) {
+        self.renew_components();
         let eviction = &mut self.eviction;
         let cost = eviction.totals.fresh_cost - eviction.step_start.fresh_cost;
-        if cost > 0.0 {
-            eviction.previous_cost = cost;
-        }
+        eviction.largest_step = eviction.largest_step.max(cost);
         (eviction.step_start, eviction.margin) = (eviction.totals, 0);
     }
 
@@ -126,15 +125,14 @@ impl Engine {
     }
 
     fn may_evict(&self, bytes: usize) -> Result<(), String> {
-        let Eviction { totals, step_start, previous_cost, .. } = self.eviction;
+        let Eviction { totals, step_start, largest_step, .. } = self.eviction;
         let (own, factor) =
             (totals.fresh_cost - step_start.fresh_cost, self.settings.max_recompute);
         if !self.settings.recompute {
             Err("recomputation is off".into())
         } else if bytes > self.arena.stats().limit {
             Err("the request alone is larger".into())
-        } else if totals.repeated_cost - step_start.repeated_cost > factor * own.max(previous_cost)
-        {
+        } else if totals.repeated_cost - step_start.repeated_cost > factor * own.max(largest_step) {
             Err(format!(
                 "recomputing has already taken {factor} times the step's own work, which is the limit"
             ))

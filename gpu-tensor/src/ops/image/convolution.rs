@@ -30,6 +30,7 @@ use crate::tensor::Tensor;
 ///
 /// | Where | Scratch |
 /// |---|---|
+/// | GPU, `f32` input gradient of a small convolution that halves its input or more | its unfolded windows, up to 32 MiB |
 /// | A GPU, with the [narrow kernels](crate::NarrowConv) | none |
 /// | A GPU: one group, and either TF32 with channels last in multiples of 8, or `f32` with channels first and not the weight's gradient | 4 times the operands, from 1 to 32 MiB |
 /// | A GPU, otherwise | that plus the operands, up to 256 MiB, past which the batch goes in parts |

@@ -20,11 +20,10 @@
 
 mod checksum;
 mod error;
+pub mod formats;
 mod progress;
-mod text;
 mod training;
 
 pub use checksum::{Checksum, checksum};
 pub use error::{Error, Result};
-pub use text::{Text, Vocabulary};
 pub use training::{History, train, warm_up_and_decay};

@@ -3,7 +3,8 @@
 use clap::Args;
 use gpu_nn::{Adam, Embedding, Linear, Lstm, LstmState, Module, Optimizer, cross_entropy};
 use gpu_tensor::{Device, Generator, Tensor, no_grad};
-use gpu_train::{Error, Result, Text, Vocabulary, train, warm_up_and_decay};
+use gpu_train::formats::{Text, Vocabulary};
+use gpu_train::{Error, Result, train, warm_up_and_decay};
 
 use crate::note;
 use crate::options::{Options, positive, up_to};

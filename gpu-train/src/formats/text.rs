@@ -1,13 +1,12 @@
 //! Text files as people save them, and their characters as tokens.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, WINDOWS_1252};
 use gpu_tensor::ByteSize;
 
-use crate::error::{Error, Result};
+use super::{Parsed, files};
+use crate::error::Result;
 
 /// The contents of a text file.
 #[derive(Clone, Debug)]
@@ -26,27 +25,18 @@ impl Text {
     /// Reads a file in the encoding that its byte order mark names; without one, as UTF-8 if it is
     /// that, else as Windows-1252. An empty, binary, damaged or oversized file is an error.
     pub fn read(path: &Path) -> Result<Self> {
-        let limit = Self::MAX_SIZE.0 as u64;
-        let unreadable = |error| Error::data(path, format!("cannot read it: {error}"));
-        let file = File::open(path).map_err(unreadable)?;
-        let mut size = file.metadata().map_err(unreadable)?.len();
-        let mut bytes = Vec::new();
-        if size <= limit {
-            // A pipe has no size until it has been read.
-            size = file.take(limit + 1).read_to_end(&mut bytes).map_err(unreadable)? as u64;
-        }
-        if size > limit {
-            let reason = format!("it is over {}, the limit for text", Self::MAX_SIZE);
-            return Err(Error::data(path, reason));
-        }
-        Self::decode(&bytes).map_err(|reason| Error::data(path, reason))
+        files::parse(path, Self::MAX_SIZE, Self::decode)
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self, String> {
+    pub(super) fn decode(bytes: &[u8]) -> Parsed<Self> {
         let unmarked = if is_mostly_utf8(bytes) { UTF_8 } else { WINDOWS_1252 };
         let (decoded, encoding, damaged) = Encoding::decode(unmarked, bytes);
-        let (contents, encoding) =
-            (decoded.replace("\r\n", "\n").replace('\r', "\n"), encoding.name());
+        let (mut contents, encoding) = (decoded.into_owned(), encoding.name());
+        for line_end in ["\r\n", "\r"] {
+            if contents.contains('\r') {
+                contents = contents.replace(line_end, "\n");
+            }
+        }
         if contents.is_empty() {
             return Err("it is empty".into());
         }

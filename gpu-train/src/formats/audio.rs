@@ -1,0 +1,92 @@
+//! Sound from a WAV file or a folder of them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use gpu_tensor::ByteSize;
+
+use super::resample::{resample, resampled_len};
+use super::wav::{RATES, Wav};
+use super::{files, refuse};
+use crate::error::{Error, Result};
+
+/// Mono sound at one sample rate.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Audio {
+    /// Samples a second.
+    pub rate: u32,
+    /// One for each file, in an order that depends only on their names.
+    pub clips: Vec<Clip>,
+}
+
+/// The sound of one file.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Clip {
+    /// The file.
+    pub path: PathBuf,
+    /// The rate that it was saved at.
+    pub saved_rate: u32,
+    /// The mean of its channels, from -1 to 1, at [`Audio::rate`]. Never empty.
+    pub samples: Vec<f32>,
+}
+
+impl Audio {
+    /// The largest single file.
+    pub const MAX_SIZE: ByteSize = ByteSize(1 << 30);
+    /// The most samples in all, before or after resampling: 4.6 hours at 16 kHz.
+    pub const MAX_SAMPLES: usize = 1 << 28;
+
+    /// Reads a WAV file, or all `.wav` files in and below a folder, and resamples them to `rate`.
+    /// With no `rate`, it is the one at which most of the playing time was saved.
+    pub fn read(path: &Path, rate: Option<u32>) -> Result<Self> {
+        if let Some(rate) = rate.filter(|rate| !RATES.contains(rate)) {
+            let (least, most) = RATES.into_inner();
+            return Err(Error::Usage(format!("a rate of {rate} Hz is not from {least} to {most}")));
+        }
+        let too_long = format!("the sound passes {} samples, the limit", Self::MAX_SAMPLES);
+        let (mut clips, mut total) = (Vec::new(), 0);
+        for path in wav_files(path)? {
+            let (saved_rate, samples) = files::parse(&path, Self::MAX_SIZE, |bytes| {
+                let wav = Wav::parse(bytes)?;
+                total += wav.frames();
+                if total > Self::MAX_SAMPLES {
+                    refuse!("with this file {too_long}");
+                }
+                Ok((wav.rate, wav.mono()?))
+            })?;
+            clips.push(Clip { path, saved_rate, samples });
+        }
+
+        let Some(rate) = rate.or_else(|| commonest_rate(&clips)).filter(|_| !clips.is_empty())
+        else {
+            return Err(Error::data(path, "there is no .wav file in or below this folder"));
+        };
+        let len = |clip: &Clip| resampled_len(clip.samples.len(), clip.saved_rate, rate);
+        if clips.iter().map(len).sum::<usize>() > Self::MAX_SAMPLES {
+            return Err(Error::data(path, format!("at {rate} Hz {too_long}")));
+        }
+        for clip in clips.iter_mut().filter(|clip| clip.saved_rate != rate) {
+            clip.samples = resample(&clip.samples, clip.saved_rate, rate);
+        }
+        Ok(Self { rate, clips })
+    }
+}
+
+fn wav_files(path: &Path) -> Result<Vec<PathBuf>> {
+    if !path.is_dir() {
+        return Ok(vec![path.to_owned()]);
+    }
+    let mut paths = files::walk(path)?;
+    paths.retain(|path| files::lowercase_name(path).ends_with(".wav"));
+    Ok(paths)
+}
+
+fn commonest_rate(clips: &[Clip]) -> Option<u32> {
+    let mut seconds = BTreeMap::<u32, f64>::new();
+    for Clip { saved_rate, samples, .. } in clips {
+        *seconds.entry(*saved_rate).or_default() += samples.len() as f64 / f64::from(*saved_rate);
+    }
+    seconds.into_iter().max_by(|a, b| a.1.total_cmp(&b.1)).map(|(rate, _)| rate)
+}

@@ -1,0 +1,85 @@
+//! Reading files and folders within limits.
+
+use std::collections::{HashSet, VecDeque};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use gpu_tensor::ByteSize;
+
+use super::{Parsed, refuse};
+use crate::error::{Error, Result};
+
+/// So that a search of the wrong folder ends soon.
+const MAX_ENTRIES: usize = 200_000;
+
+/// Parses the whole of a file that is not empty and not over `limit`.
+pub fn parse<T>(
+    path: &Path,
+    limit: ByteSize,
+    parser: impl FnOnce(&[u8]) -> Parsed<T>,
+) -> Result<T> {
+    read(path, limit).and_then(|bytes| parser(&bytes)).map_err(|reason| Error::data(path, reason))
+}
+
+fn read(path: &Path, limit: ByteSize) -> Parsed<Vec<u8>> {
+    if path.is_dir() {
+        refuse!("it is a folder, and a file is needed");
+    }
+    let file = File::open(path).map_err(unreadable)?;
+    let mut size = file.metadata().map_err(unreadable)?.len() as usize;
+    let mut bytes = Vec::new();
+    if size <= limit.0 {
+        bytes.reserve_exact(size);
+        // A pipe has no size until it has been read.
+        size = file.take(limit.0 as u64 + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    }
+    match size {
+        0 => refuse!("it is empty"),
+        _ if size > limit.0 => refuse!("it is over {limit}, the limit for this kind of file"),
+        _ => Ok(bytes),
+    }
+}
+
+fn unreadable(error: io::Error) -> String {
+    format!("cannot read it: {error}")
+}
+
+/// The files in and below `folder`: shallowest first, then by name. Hidden ones are left out, such
+/// as the `._` twins that macOS puts in archives. Links are followed, to each folder once.
+pub fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (mut files, mut seen, mut entries) = (Vec::new(), HashSet::new(), 0);
+    let mut waiting = VecDeque::from([folder.to_owned()]);
+    while let Some(next) = waiting.pop_front() {
+        let failed = |error| Error::data(&next, unreadable(error));
+        if !seen.insert(next.canonicalize().map_err(failed)?) {
+            continue;
+        }
+        let mut paths = Vec::new();
+        for entry in fs::read_dir(&next).map_err(failed)? {
+            entries += 1;
+            if entries > MAX_ENTRIES {
+                let reason = format!("it holds over {MAX_ENTRIES} files, the limit for a folder");
+                return Err(Error::data(folder, reason));
+            }
+            paths.push(entry.map_err(failed)?.path());
+        }
+        paths.sort();
+        for path in paths.into_iter().filter(|path| !lowercase_name(path).starts_with('.')) {
+            if path.is_dir() { waiting.push_back(path) } else { files.push(path) }
+        }
+    }
+    Ok(files)
+}
+
+/// The last part of a path, in lower case.
+pub fn lowercase_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
+}
+
+/// Writes what an encoder made.
+pub fn write(path: &Path, encoded: Result<Vec<u8>, impl ToString>) -> Result<()> {
+    let failed = |reason| Error::data(path, format!("cannot write it: {reason}"));
+    let bytes = encoded.map_err(|error| failed(error.to_string()))?;
+    fs::write(path, bytes).map_err(|error| failed(error.to_string()))
+}

@@ -1,0 +1,42 @@
+//! Readers for data files as people save them, and writers for samples.
+//!
+//! A reader gives the same result however the file was saved, or an [`Error::Data`](crate::Error)
+//! that names the file, the place and the cause. It never trusts a size that a header claims.
+
+mod audio;
+mod budget;
+mod csv;
+mod files;
+mod idx;
+mod npy;
+mod number;
+mod picture;
+mod resample;
+mod text;
+mod trajectory;
+mod wav;
+
+pub use audio::{Audio, Clip};
+pub use budget::Budget;
+pub use idx::{ImageSet, Images, LabelledImages};
+pub use picture::write_png_grid;
+pub use text::{Text, Vocabulary};
+pub use trajectory::Trajectory;
+pub use wav::write_wav;
+
+/// What a parser gives: the error says what is wrong, and its caller adds the file's name.
+type Parsed<T> = Result<T, String>;
+
+/// Returns from a parser with a formatted reason.
+macro_rules! refuse {
+    ($($reason:tt)*) => { return Err(format!($($reason)*)) };
+}
+use refuse;
+
+/// Text from a file, fit for a message: short, and with nothing that a terminal would obey.
+fn quoted(text: &str) -> String {
+    match text.char_indices().nth(40) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}

@@ -92,6 +92,17 @@ impl Arena {
         self.with(|heap| heap.log.to_vec())
     }
 
+    /// Empties the event log, and returns what it held.
+    pub fn take_events(&self) -> Vec<Event> {
+        self.with(|heap| heap.log.take())
+    }
+
+    /// Starts a new event log of `capacity` events, or with 0 ends it. It opens with the budget
+    /// and an [`Event::Allocated`] for each live block, so it tells the whole state by itself.
+    pub fn restart_event_log(&self, capacity: usize) {
+        self.with(|heap| heap.restart_log(capacity));
+    }
+
     /// Packs the blocks and gives back every page that they do not need, as far as pins allow.
     /// On a GPU this waits for the stream.
     pub fn trim(&self) -> Result<()> {

@@ -51,6 +51,11 @@ impl Block {
         self.arena.with(|heap| heap.retag(self.id, tag));
     }
 
+    /// Drops the block, and tells the event log that it went to make room.
+    pub fn evict(self) {
+        self.arena.with(|heap| heap.log_eviction(self.id, self.len));
+    }
+
     /// Keeps the block at one address, and its bytes live, until the guard drops.
     ///
     /// A pinned block can split the free memory, so that a request fails though it fits.

@@ -88,6 +88,10 @@ pub enum Event {
     Allocated { offset: usize, bytes: usize, tag: Tag },
     /// The block of `bytes` at `offset` was freed.
     Freed { offset: usize, bytes: usize, tag: Tag },
+    /// A block of `bytes` was [given another tag](crate::Block::retag).
+    Retagged { bytes: usize, from: Tag, to: Tag },
+    /// A block of `bytes` is being [given up to make room](crate::Block::evict).
+    Evicted { bytes: usize, tag: Tag },
     /// A request for `bytes` was refused.
     Refused { bytes: usize, tag: Tag },
     /// A run of adjacent blocks, `bytes` in all, slid down.
@@ -122,6 +126,10 @@ impl EventLog {
             }
             self.events.push_back(event());
         }
+    }
+
+    pub fn take(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events).into()
     }
 
     pub fn to_vec(&self) -> Vec<Event> {

@@ -151,3 +151,22 @@ fn guards_take_nothing_from_the_budget() {
 fn checking_guards_that_are_off_is_an_error() {
     assert!(matches!(budget(1).host().unwrap().check_guards(), Err(Error::NoGuards { .. })));
 }
+
+#[test]
+fn a_log_that_starts_late_tells_the_whole_state() {
+    let arena = Arena::builder().dry_run().unwrap();
+    let (from, to) = (Tag::here(Purpose::Data), Tag::here(Purpose::Gradients));
+    let block = arena.allocate(5, from).unwrap();
+    arena.restart_event_log(16);
+    block.retag(to);
+    block.evict();
+    let expected = [
+        Event::BudgetSet { budget: None },
+        Event::Allocated { offset: 0, bytes: 5, tag: from },
+        Event::Retagged { bytes: 5, from, to },
+        Event::Evicted { bytes: 5, tag: to },
+        Event::Freed { offset: 0, bytes: 5, tag: to },
+    ];
+    assert_eq!(arena.take_events(), expected);
+    assert_eq!(arena.take_events(), []);
+}

@@ -245,7 +245,30 @@ impl Heap {
     }
 
     pub fn retag(&mut self, id: Id, tag: Tag) {
+        if self.log.is_on() {
+            let record = *self.record(id);
+            let (bytes, from) = (self.len(id, record), record.tag());
+            self.log.record(|| Event::Retagged { bytes, from, to: tag });
+        }
         self.record(id).retag(tag);
+    }
+
+    pub fn log_eviction(&mut self, id: Id, bytes: usize) {
+        if self.log.is_on() {
+            let tag = self.tag(id);
+            self.log.record(|| Event::Evicted { bytes, tag });
+        }
+    }
+
+    pub fn restart_log(&mut self, capacity: usize) {
+        self.settle();
+        let mut log = EventLog::new(capacity);
+        log.record(|| Event::BudgetSet { budget: self.stats.budget });
+        for (id, record) in (0..).zip(&self.records).filter_map(|(id, r)| Some((id, (*r)?))) {
+            let (offset, bytes) = (self.offset(id), self.len(id, record));
+            log.record(|| Event::Allocated { offset, bytes, tag: record.tag() });
+        }
+        self.log = log;
     }
 
     /// The caller has checked the range against the block's length.

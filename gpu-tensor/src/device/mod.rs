@@ -9,7 +9,7 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use gpu_alloc::{Arena, ByteSize};
+use gpu_alloc::{Arena, ByteSize, Event};
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::engine::Engine;
@@ -165,6 +165,17 @@ impl Device {
     /// What it has done since it was opened.
     pub fn activity(&self) -> Activity {
         Activity::new(&self.engine(), &self.0.arena)
+    }
+
+    /// Starts or ends a log of what happens to its memory. The log opens with the budget and the
+    /// live blocks, and grows in host memory until [`Device::take_events`] empties it.
+    pub fn log_events(&self, on: bool) {
+        self.0.arena.restart_event_log(if on { usize::MAX } else { 0 });
+    }
+
+    /// What has been [logged](Device::log_events) since the last call, oldest first.
+    pub fn take_events(&self) -> Vec<Event> {
+        self.0.arena.take_events()
     }
 
     /// The lines that have read values back to the host, and how often each has.

@@ -153,7 +153,9 @@ impl Engine {
     fn evict(&mut self, id: ValueId) {
         self.eviction.totals.evictions += 1;
         self.eviction.totals.evicted_bytes += self.values[id].bytes as u64;
-        self.take_block(id);
+        if let Some(block) = self.take_block(id) {
+            block.evict();
+        }
     }
 
     pub(super) fn give_block(&mut self, id: ValueId, block: Block) {

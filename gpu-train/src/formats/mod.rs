@@ -12,6 +12,8 @@ mod npy;
 mod number;
 mod picture;
 mod resample;
+#[cfg(test)]
+mod tests;
 mod text;
 mod trajectory;
 mod wav;

@@ -58,6 +58,7 @@ mod module;
 mod norm;
 mod optim;
 mod pooling;
+mod precision;
 mod recurrent;
 pub mod safetensors;
 mod sequential;

@@ -51,6 +51,7 @@ fn read_shown(tensor: &Tensor, limit: usize, values: &mut Vec<Scalar>) -> Result
         DType::Bool | DType::U8 => Scalar::from(element[0]),
         DType::I32 => bytemuck::pod_read_unaligned::<i32>(element).into(),
         DType::I64 => bytemuck::pod_read_unaligned::<i64>(element).into(),
+        DType::Bf16 => bytemuck::pod_read_unaligned::<half::bf16>(element).to_f32().into(),
         DType::F32 => bytemuck::pod_read_unaligned::<f32>(element).into(),
         DType::F64 => bytemuck::pod_read_unaligned::<f64>(element).into(),
     }));

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use half::bf16;
+
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -14,6 +16,9 @@ pub enum DType {
     I32,
     /// A signed 64-bit integer: the type of indices and class labels.
     I64,
+    /// bfloat16: the range of `f32`, with 8 bits of precision. Each op computes in `f32` and rounds
+    /// its result. Sums and what is built on them, such as means, softmax and losses, are `f32`.
+    Bf16,
     /// IEEE single precision.
     F32,
     /// IEEE double precision.
@@ -25,6 +30,7 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::U8 => 1,
+            Self::Bf16 => 2,
             Self::I32 | Self::F32 => 4,
             Self::I64 | Self::F64 => 8,
         }
@@ -32,14 +38,19 @@ impl DType {
 
     /// Whether this is a floating-point type, which a gradient needs.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64)
+        matches!(self, Self::Bf16 | Self::F32 | Self::F64)
+    }
+
+    /// `F32` for `Bf16`, and otherwise itself. Types that widen alike can meet in any op.
+    pub(crate) const fn widened(self) -> Self {
+        if let Self::Bf16 = self { Self::F32 } else { self }
     }
 
     /// The type in which arithmetic on stored elements of this type is done.
     pub(crate) const fn arithmetic(self) -> Self {
         match self {
             Self::Bool => Self::U8,
-            other => other,
+            other => other.widened(),
         }
     }
 
@@ -48,7 +59,7 @@ impl DType {
         match self {
             Self::Bool => 0,
             Self::U8 | Self::I32 | Self::I64 => 1,
-            Self::F32 | Self::F64 => 2,
+            Self::Bf16 | Self::F32 | Self::F64 => 2,
         }
     }
 
@@ -57,7 +68,7 @@ impl DType {
             Self::U8 => Some((0.0, 255.0)),
             Self::I32 => Some((i32::MIN.into(), i32::MAX.into())),
             Self::I64 => Some((i64::MIN as f64, i64::MAX as f64)),
-            Self::Bool | Self::F32 | Self::F64 => None,
+            Self::Bool | Self::Bf16 | Self::F32 | Self::F64 => None,
         }
     }
 
@@ -74,6 +85,7 @@ impl fmt::Display for DType {
             Self::U8 => "u8",
             Self::I32 => "i32",
             Self::I64 => "i64",
+            Self::Bf16 => "bf16",
             Self::F32 => "f32",
             Self::F64 => "f64",
         })
@@ -131,6 +143,7 @@ impl Scalar {
             DType::U8 => u64::from(whole as u8),
             DType::I32 => u64::from(whole as u32),
             DType::I64 => whole as u64,
+            DType::Bf16 => u64::from(bf16::from_f32(self.to_f64() as f32).to_bits()),
             DType::F32 => u64::from((self.to_f64() as f32).to_bits()),
             DType::F64 => self.to_f64().to_bits(),
         }

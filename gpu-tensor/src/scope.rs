@@ -68,8 +68,8 @@ pub fn is_grad_enabled() -> bool {
     current().grad
 }
 
-/// Runs `work`, and later its gradients, in true `f32` whatever the device's
-/// [`Precision`](crate::Precision).
+/// Runs the products and convolutions of `work`, and later of its gradients, in true `f32`,
+/// whatever the device's [`Precision`](crate::Precision), and even if their inputs are `bf16`.
 pub fn full_precision<T>(work: impl FnOnce() -> T) -> T {
     let _scope = enter(Scope { full_precision: true, ..current() });
     work()

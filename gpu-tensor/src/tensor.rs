@@ -149,16 +149,24 @@ impl Tensor {
         Ok(Self::new(Storage::adopt(device, value, dtype), layout))
     }
 
-    /// Waits for the device, and returns the elements in row-major order. `T` must be their type.
+    /// Waits for the device, and returns the elements in row-major order. `T` must be their type,
+    /// or `f32` for `bf16`.
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         let (have, want) = (self.dtype(), T::DTYPE);
         ensure!(
-            have == want,
+            have.widened() == want,
             "to_vec",
             "the tensor is {have}, not {want}: convert it with to_dtype"
         );
         let bytes = self.to_bytes()?;
+        if have == DType::Bf16 {
+            let widen = |&half| half::bf16::from_le_bytes(half).to_f32().to_ne_bytes();
+            let elements = bytes.as_chunks().0.iter().map(widen);
+            return Ok(elements
+                .map(|bytes| bytemuck::checked::pod_read_unaligned(&bytes))
+                .collect());
+        }
         let elements =
             bytes.chunks_exact(have.size()).map(bytemuck::checked::try_pod_read_unaligned);
         let invalid =
@@ -166,7 +174,7 @@ impl Tensor {
         elements.collect::<Result<_, _>>().map_err(|_| invalid)
     }
 
-    /// Waits for the device, and returns the only element. `T` must be its type.
+    /// Waits for the device, and returns the only element, as [`Tensor::to_vec`] does.
     #[track_caller]
     pub fn item<T: Element>(&self) -> Result<T> {
         ensure!(

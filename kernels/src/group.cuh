@@ -1,9 +1,7 @@
-// Needs `OPERANDS`, and `NEIGHBOURS`: whether a thread's four elements always lie side by side in
-// the innermost loop, so that one calculation of offsets serves them all.
+// Needs `OPERANDS`, `GROUP`: the 4 or 8 elements that a thread takes, and `NEIGHBOURS`: whether they
+// always lie side by side in the innermost loop, so that one calculation of offsets serves them all.
 
-constexpr int GROUP = 4;
-
-// How an operand's four elements lie.
+// How an operand's elements lie.
 enum Access {
     // Anywhere.
     STRIDED,
@@ -17,7 +15,7 @@ template <typename T> struct alignas(GROUP * sizeof(T)) Pack {
     T element[GROUP];
 };
 
-// The four elements that a thread works on.
+// The elements that a thread works on.
 struct Group {
     const u64 (&address)[OPERANDS];
     Index offset[GROUP][OPERANDS];

@@ -8,7 +8,7 @@
 pub const PRELUDE: &str = include_str!("prelude.cuh");
 /// Turning an element's number into offsets in strided operands.
 pub const LOOPS: &str = include_str!("loops.cuh");
-/// Loading and storing four elements at a time, for generated code.
+/// Loading and storing a few elements at a time, for generated code.
 pub const GROUP: &str = include_str!("group.cuh");
 /// The kernel around a generated pointwise function.
 pub const MAP: &str = include_str!("map.cu");

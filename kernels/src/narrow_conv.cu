@@ -12,7 +12,7 @@
 struct Arguments {
     Signal input;
     Signal output;
-    const f32* weight;
+    const T* weight;
     i64 weight_strides[3];
     // Or null.
     const f32* bias;
@@ -115,22 +115,22 @@ struct TensorSums {
 };
 
 // Writes the first `rows` by `columns` of a tile's sums. `spare` is a stage that has been used.
-template <typename Sums> DEVICE void store(Sums& sums, f32* corner, i64 stride, int rows, int columns, f32* spare) {
+template <typename Sums> DEVICE void store(Sums& sums, T* corner, i64 stride, int rows, int columns, f32* spare) {
     if constexpr (RESTAGED) {
         UNROLL for (int first = 0; first < OUT_ROWS; first += IN_ROWS) {
             __syncthreads();
             sums.each(first, first + IN_ROWS, [&](int row, int column, f32 sum) { spare[(row - first) * PITCH + column] = sum; });
             __syncthreads();
             for (int row = threadIdx.x / WARP; row < IN_ROWS && first + row < rows; row += WARPS) {
-                f32* to = corner + (first + row) * stride;
+                T* to = corner + (first + row) * stride;
                 const f32* from = spare + row * PITCH;
                 if (columns < TILE) {
 #pragma unroll 1
                     for (int column = threadIdx.x % WARP; column < columns; column += WARP) to[column] = from[column];
                     continue;
                 }
-                // Start at the row's first whole line of 128 bytes; the last store wraps round.
-                const u32 start = (0 - (u32)(u64)to / 4) % WARP + threadIdx.x % WARP, last = (start + TILE - WARP) % TILE;
+                // Start at the row's first whole line of 32 elements; the last store wraps round.
+                const u32 start = (0 - (u32)(u64)to / (u32)sizeof(T)) % WARP + threadIdx.x % WARP, last = (start + TILE - WARP) % TILE;
                 UNROLL for (int j = 0; j < TILE - WARP; j += WARP) (to + start)[j] = (from + start)[j];
                 to[last] = from[last];
             }

@@ -1,5 +1,6 @@
 // What the narrow convolutions share: bringing tiles of a signal into shared memory, well ahead of
 // their use. Needs
+//   T                        f32 or bf16: the type of what is convolved, until it is in shared memory
 //   INPUTS, OUTPUTS, TAPS    the channels on each side, and the kernel's size
 //   TF32                     whether to multiply on tensor cores
 //   THREADS, RESIDENT        a block's threads, and the blocks whose registers must fit in an SM
@@ -17,12 +18,12 @@ constexpr int OUT_PANELS = (OUTPUTS + OUT_ROWS - 1) / OUT_ROWS;
 
 // [batch, channels, length], with stride 1 along the length.
 struct Signal {
-    f32* data;
+    T* data;
     i64 batch_stride;
     i64 channel_stride;
     i64 length;
 
-    DEVICE f32* at(u32 batch, int channel, i64 position) const {
+    DEVICE T* at(u32 batch, int channel, i64 position) const {
         return data + batch * batch_stride + channel * channel_stride + position;
     }
 };
@@ -53,6 +54,7 @@ DEVICE u32 visits(u32 first, u32 step, u32 tiles) { return (tiles - first + step
 // So the rows are kept in four such classes, and a quarter of the block copies each, as widely as
 // the class allows. A `SKEWED` panel always copies 16 bytes at a time, from the boundary before each
 // row; in return its rows start up to three floats late, and must be read a float at a time.
+// Rows of bf16 pass through registers, and never start late.
 template <int ROWS, int PITCH, int CHANNELS> struct Panel {
     static constexpr int CLASS_ROWS = ROWS / 4, TEAM = THREADS / 4;
 
@@ -60,22 +62,43 @@ template <int ROWS, int PITCH, int CHANNELS> struct Panel {
     u32 first_skew, skew_step;
 
     // The panel whose first element is `corner`, of `signal`.
-    DEVICE Panel(f32* floats, const Signal& signal, const f32* corner)
+    DEVICE Panel(f32* floats, const Signal& signal, const T* corner)
         : floats(floats), first_skew((u32)(u64)corner / 4), skew_step((u32)signal.channel_stride) {}
 
     static DEVICE int channel_of(int row) { return row % CLASS_ROWS * 4 + row / CLASS_ROWS; }
 
-    DEVICE int skew(int row_class) const { return SKEWED ? (first_skew + row_class * skew_step) % 4 : 0; }
+    DEVICE int skew(int row_class) const { return SKEWED && sizeof(T) == 4 ? (first_skew + row_class * skew_step) % 4 : 0; }
 
     DEVICE const f32* row(u32 number) const { return floats + number * PITCH + skew(number / CLASS_ROWS); }
 
     // Starts to fill a panel, with zeros for absent channels and for positions outside [0, end).
     static DEVICE void fetch(f32* floats, const Signal& signal, u32 batch, int channel, i64 position, i64 end) {
         const u32 row_class = threadIdx.x / TEAM, member = threadIdx.x % TEAM;
-        const f32* from = signal.at(batch, channel + row_class, position);
+        const T* from = signal.at(batch, channel + row_class, position);
         f32* to = floats + row_class * CLASS_ROWS * PITCH;
         const i64 stride = 4 * signal.channel_stride;
         const int rows = CHANNELS % ROWS == 0 ? CLASS_ROWS : (CHANNELS - channel - (int)row_class + 3) / 4;
+        fetch_class(to, from, signal.data, stride, rows, member, position, end);
+    }
+
+    // All the loads come before any store, so that they are in flight together.
+    static DEVICE void fetch_class(f32* to, const bf16* from, const bf16*, i64 stride, int rows, u32 member, i64 position, i64 end) {
+        constexpr int ACROSS = TILE / TEAM;
+        u32 bits[CLASS_ROWS][ACROSS];
+        UNROLL for (int j = 0; j < ACROSS; j++) {
+            const i64 place = position + member + j * TEAM;
+            UNROLL for (int row = 0; row < CLASS_ROWS; row++) {
+                const bool present = row < rows && place >= 0 && place < end;
+                bits[row][j] = present ? __ldg(&(from + row * stride + member)[j * TEAM].bits) : 0;
+            }
+        }
+        UNROLL for (int row = 0; row < CLASS_ROWS; row++) {
+            UNROLL for (int j = 0; j < ACROSS; j++) to[row * PITCH + member + j * TEAM] = __uint_as_float(bits[row][j] << 16);
+        }
+    }
+
+    // `anywhere` is an address that is valid.
+    static DEVICE void fetch_class(f32* to, const f32* from, const f32* anywhere, i64 stride, int rows, u32 member, i64 position, i64 end) {
         const u32 late = (u32)(u64)from / 4 % 4;
         constexpr int MARGIN = SKEWED ? 4 : 0;
 
@@ -84,7 +107,7 @@ template <int ROWS, int PITCH, int CHANNELS> struct Panel {
             for (u32 i = member; i < CLASS_ROWS * TILE; i += TEAM) {
                 const int row = i / TILE, column = i % TILE;
                 const bool present = row < rows && position + column >= 0 && position + column < end;
-                start_copy<1>(to + row * PITCH + column + (SKEWED ? late : 0), present ? from + row * stride + column : signal.data, present);
+                start_copy<1>(to + row * PITCH + column + (SKEWED ? late : 0), present ? from + row * stride + column : anywhere, present);
             }
         } else if (SKEWED) {
             copy_rows<4>(to, from - late, stride, rows, member);

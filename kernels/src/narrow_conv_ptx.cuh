@@ -19,6 +19,12 @@ template <int COUNT> DEVICE void start_copy(f32* to, const f32* from, bool prese
 #endif
 }
 
+// A bf16 is widened on the way, so it is copied at once.
+template <int COUNT> DEVICE void start_copy(f32* to, const bf16* from, bool present) {
+    static_assert(COUNT == 1);
+    *to = present ? (f32)*from : 0.0f;
+}
+
 // Makes a group of the copies that this thread has started since the last one.
 DEVICE void close_copies() {
 #if __CUDA_ARCH__ >= 800

@@ -10,6 +10,7 @@ constexpr int THREADS = 256;
 template <int WIDE> struct TapType { typedef u8 Type; };
 template <> struct TapType<1> { typedef i32 Type; };
 typedef TapType<WIDE_TAPS>::Type Tap;
+typedef Wide<T> Real;
 
 // The windows along one axis. Places count from the start of the padding.
 struct Windows {
@@ -70,6 +71,13 @@ struct Arguments {
 
 template <typename E> struct alignas(PACKED ? LANES * sizeof(E) : sizeof(E)) Lanes {
     E at[LANES];
+
+    template <typename Other> DEVICE Lanes<Other> as() const {
+        Lanes<Other> others;
+#pragma unroll
+        for (int lane = 0; lane < LANES; lane++) others.at[lane] = at[lane];
+        return others;
+    }
 };
 
 // A thread's channels in one operand.
@@ -138,7 +146,7 @@ template <typename Visit> DEVICE void each_tap(const Arguments& arguments, const
         if (!down.holds(h)) continue;
         for (Index j = 0, place = left; place < right; j++, place += across.dilation.value) {
             const Index w = across.index_at(place);
-            if (across.holds(w)) visit((Tap)(i * across.size + j), work.x.load(h, w));
+            if (across.holds(w)) visit((Tap)(i * across.size + j), work.x.load(h, w).as<Real>());
         }
     }
 }
@@ -159,15 +167,15 @@ template <typename Visit> DEVICE void each_window(const Arguments& arguments, co
 KERNEL(THREADS) pool_max(const Arguments arguments) {
     Work work;
     if (!work.find(arguments, arguments.down.count, arguments.across.count)) return;
-    Lanes<T> best;
+    Lanes<Real> best;
     Lanes<Tap> chosen = {};
 #pragma unroll
-    for (int lane = 0; lane < LANES; lane++) best.at[lane] = -infinity<T>();
+    for (int lane = 0; lane < LANES; lane++) best.at[lane] = -infinity<Real>();
     bool first = true;
-    each_tap(arguments, work, [&](Tap tap, const Lanes<T>& values) {
+    each_tap(arguments, work, [&](Tap tap, const Lanes<Real>& values) {
 #pragma unroll
         for (int lane = 0; lane < LANES; lane++) {
-            const T value = values.at[lane];
+            const Real value = values.at[lane];
             if (first || value > best.at[lane] || value != value) {
                 best.at[lane] = value;
                 chosen.at[lane] = tap;
@@ -175,7 +183,7 @@ KERNEL(THREADS) pool_max(const Arguments arguments) {
         }
         first = false;
     });
-    work.y.store(work.row, work.column, best);
+    work.y.store(work.row, work.column, best.as<T>());
     work.taps.store(work.row, work.column, chosen);
 }
 
@@ -183,54 +191,54 @@ KERNEL(THREADS) pool_pick(const Arguments arguments) {
     Work work;
     if (!work.find(arguments, arguments.down.count, arguments.across.count)) return;
     const Lanes<Tap> chosen = work.taps.load(work.row, work.column);
-    Lanes<T> picked = {};
-    each_tap(arguments, work, [&](Tap tap, const Lanes<T>& values) {
+    Lanes<Real> picked = {};
+    each_tap(arguments, work, [&](Tap tap, const Lanes<Real>& values) {
 #pragma unroll
         for (int lane = 0; lane < LANES; lane++) {
             if (chosen.at[lane] == tap) picked.at[lane] = values.at[lane];
         }
     });
-    work.y.store(work.row, work.column, picked);
+    work.y.store(work.row, work.column, picked.as<T>());
 }
 
 KERNEL(THREADS) pool_place(const Arguments arguments) {
     Work work;
     if (!work.find(arguments, arguments.down.len, arguments.across.len)) return;
-    Lanes<T> sum = {};
+    Lanes<Real> sum = {};
     each_window(arguments, work, [&](Index row, Index column, Tap tap) {
         const Lanes<Tap> chosen = work.taps.load(row, column);
-        const Lanes<T> values = work.y.load(row, column);
+        const Lanes<Real> values = work.y.load(row, column).as<Real>();
 #pragma unroll
         for (int lane = 0; lane < LANES; lane++) {
             if (chosen.at[lane] == tap) sum.at[lane] += values.at[lane];
         }
     });
-    work.x.store(work.row, work.column, sum);
+    work.x.store(work.row, work.column, sum.as<T>());
 }
 
 KERNEL(THREADS) pool_average(const Arguments arguments) {
     Work work;
     if (!work.find(arguments, arguments.down.count, arguments.across.count)) return;
-    Lanes<T> sum = {};
-    each_tap(arguments, work, [&](Tap, const Lanes<T>& values) {
+    Lanes<Real> sum = {};
+    each_tap(arguments, work, [&](Tap, const Lanes<Real>& values) {
 #pragma unroll
         for (int lane = 0; lane < LANES; lane++) sum.at[lane] += values.at[lane];
     });
-    const T divisor = (T)(arguments.down.divisor(work.row) * arguments.across.divisor(work.column));
+    const Real divisor = (Real)(arguments.down.divisor(work.row) * arguments.across.divisor(work.column));
 #pragma unroll
     for (int lane = 0; lane < LANES; lane++) sum.at[lane] /= divisor;
-    work.y.store(work.row, work.column, sum);
+    work.y.store(work.row, work.column, sum.as<T>());
 }
 
 KERNEL(THREADS) pool_spread(const Arguments arguments) {
     Work work;
     if (!work.find(arguments, arguments.down.len, arguments.across.len)) return;
-    Lanes<T> sum = {};
+    Lanes<Real> sum = {};
     each_window(arguments, work, [&](Index row, Index column, Tap) {
-        const Lanes<T> values = work.y.load(row, column);
-        const T divisor = (T)(arguments.down.divisor(row) * arguments.across.divisor(column));
+        const Lanes<Real> values = work.y.load(row, column).as<Real>();
+        const Real divisor = (Real)(arguments.down.divisor(row) * arguments.across.divisor(column));
 #pragma unroll
         for (int lane = 0; lane < LANES; lane++) sum.at[lane] += values.at[lane] / divisor;
     });
-    work.x.store(work.row, work.column, sum);
+    work.x.store(work.row, work.column, sum.as<T>());
 }

@@ -1,4 +1,5 @@
 typedef unsigned char u8;
+typedef unsigned short u16;
 typedef int i32;
 typedef unsigned int u32;
 typedef long long i64;
@@ -11,6 +12,32 @@ typedef double f64;
 
 constexpr int WARP = 32;
 constexpr u32 WHOLE_WARP = 0xffffffffu;
+
+// The upper half of an f32. It is only stored: all arithmetic is on the f32 that it converts to.
+struct bf16 {
+    u16 bits;
+
+    bf16() = default;
+
+    // To the nearest, and ties to even.
+    DEVICE bf16(f32 value) {
+        u32 word = __float_as_uint(value);
+#if __CUDA_ARCH__ >= 800
+        // The paired form runs at a higher rate than the single one.
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(value), "f"(0.0f));
+#else
+        word = value != value ? 0x7fff0000u : word + 0x7fffu + (word >> 16 & 1);
+#endif
+        bits = (u16)(word >> 16);
+    }
+
+    DEVICE operator f32() const { return __uint_as_float((u32)bits << 16); }
+};
+
+// The type to compute in, for elements that are stored as `T`.
+template <typename T> struct Arithmetic { typedef T Type; };
+template <> struct Arithmetic<bf16> { typedef f32 Type; };
+template <typename T> using Wide = typename Arithmetic<T>::Type;
 
 template <typename T> DEVICE T from_bits(u64 bits) { return (T)bits; }
 template <> DEVICE f32 from_bits<f32>(u64 bits) { return __uint_as_float((u32)bits); }

@@ -1,7 +1,7 @@
 // Needs the loops, the group, `KEPT_RANK`, `FOLDED_RANK`, `SCALARS`, `OUTPUTS`, the type `T`, `fold`
 // and its `neutral`, and the generated `evaluate`, which loads a group and gives its results.
 //
-// With `ALONG_MEMORY` a group is four terms of one result; otherwise, one term of four results.
+// With `ALONG_MEMORY` a group is several terms of one result; otherwise, one term of several results.
 // Which thread takes which terms does not depend on how they are loaded, so neither does the sum.
 
 constexpr int THREADS = 256;
@@ -21,6 +21,11 @@ struct Arguments {
     Loops<KEPT_RANK, OPERANDS> kept;
     Loops<FOLDED_RANK, OPERANDS> folded;
 };
+
+template <int COUNT> DEVICE T fold_all(const T* values) {
+    if constexpr (COUNT == 1) return values[0];
+    else return fold(fold_all<COUNT / 2>(values), fold_all<COUNT / 2>(values + COUNT / 2));
+}
 
 KERNEL(THREADS) reduce(const Arguments arguments) {
     const u32 lanes = (u32)arguments.lanes, slots = THREADS / lanes;
@@ -63,7 +68,7 @@ KERNEL(THREADS) reduce(const Arguments arguments) {
 #pragma unroll
     for (int output = 0; output < OUTPUTS; output++) {
         T(&own)[GROUP] = totals[output];
-        if (ALONG_MEMORY) own[0] = fold(fold(own[0], own[1]), fold(own[2], own[3]));
+        if (ALONG_MEMORY) own[0] = fold_all<GROUP>(own);
         for (u32 half = lanes / 2; half > 0; half /= 2) {
             __syncthreads();
 #pragma unroll

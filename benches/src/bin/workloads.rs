@@ -59,6 +59,7 @@ struct Arguments {
 enum Precision {
     F32,
     Tf32,
+    Bf16,
 }
 
 fn after_help() -> String {
@@ -98,6 +99,7 @@ fn run(arguments: Arguments, started: Instant) -> Result<Output> {
         .precision(match arguments.precision {
             Precision::F32 => gpu_tensor::Precision::F32,
             Precision::Tf32 => gpu_tensor::Precision::Tf32,
+            Precision::Bf16 => gpu_tensor::Precision::Bf16,
         });
     if let Some(budget) = arguments.budget {
         builder = builder.budget(budget);

@@ -5,13 +5,13 @@ use gpu_tensor::{ByteSize, Device, DeviceBuilder};
 
 use crate::{assert_flat, measure};
 
-const CONV: &str = "conv batch=2 dilation=8 length=600";
+pub const CONV: &str = "conv batch=2 dilation=8 length=600";
 const LSTM: &str = "lstm length=40 batch=8 hidden=32";
 const LITERAL_LSTM: &str = "lstm length=40 batch=8 hidden=32 literal=1";
-const LSTM_SEQ: &str = "lstm-seq length=200 batch=8 hidden=16";
+pub const LSTM_SEQ: &str = "lstm-seq length=200 batch=8 hidden=16";
 const BATCHNORM_WGAN: &str = "wgan batch=2 hidden=64 batchnorm=1";
 
-const ALL: [&str; 12] = [
+pub const ALL: [&str; 12] = [
     CONV,
     "conv-sweep batch=1 order=4,2 length=50",
     "dynamics n=20",
@@ -26,7 +26,7 @@ const ALL: [&str; 12] = [
     "resnet18 batch=2 size=16 channels_last=1",
 ];
 
-fn cpu() -> DeviceBuilder {
+pub fn cpu() -> DeviceBuilder {
     Device::cpu().threads(1)
 }
 
@@ -58,7 +58,7 @@ fn the_checksum_follows_the_seed_and_not_the_threads() {
     assert_ne!(checksum(cpu()), checksum(cpu().seed(1)));
 }
 
-fn assert_tight_budgets_change_no_bit(device: DeviceBuilder) {
+pub fn assert_tight_budgets_change_no_bit(device: DeviceBuilder) {
     let workspace = device.clone().open().unwrap().memory().workspace;
     for (case, percent) in [(LSTM, 50), (LITERAL_LSTM, 50), (LSTM_SEQ, 70), (CONV, 85)] {
         let free = measure(case, device.clone(), 1);

@@ -83,7 +83,7 @@ impl Operation {
 
 impl Layout {
     pub fn describe(api: &Api, matmul: &Matmul, stored: &Stored) -> Result<Self> {
-        let element = match matmul.element {
+        let element = match stored.element {
             Element::F32 => sys::CUDA_R_32F,
             Element::F64 => sys::CUDA_R_64F,
             Element::Bf16 => sys::CUDA_R_16BF,
@@ -120,15 +120,18 @@ impl Preference {
             let scheme = sys::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
             preference.set(sys::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)?;
         }
-        for (attribute, matrix) in [
-            (sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, matmul.a),
-            (sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, matmul.b),
-            (sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, matmul.c),
-            (sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, matmul.d),
-        ] {
+        let alignments = [
+            sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+            sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+            sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+            sys::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+        ];
+        for (attribute, Stored { matrix, element, .. }) in
+            alignments.into_iter().zip(matmul.stored())
+        {
             // The later matrices of a batch are only as aligned as the stride between them.
             let stride = if matmul.batch > 1 { matrix.batch_stride } else { 0 };
-            let offsets = stride.wrapping_mul(matmul.element.bytes()) | matrix.alignment as usize;
+            let offsets = stride.wrapping_mul(element.bytes()) | matrix.alignment as usize;
             preference.set(attribute, 1u32 << offsets.trailing_zeros())?;
         }
         Ok(preference)

@@ -24,6 +24,8 @@ pub struct Matmul {
     pub d: Matrix,
     /// The type of all four, and of the bias.
     pub element: Element,
+    /// Whether C, D and the bias are `f32` instead. The factors cannot then be `f64`.
+    pub f32_result: bool,
     /// Whether `f32` factors may be rounded to TF32. Other types ignore it.
     pub tf32: bool,
     /// Whether a vector of `m` elements is added to each column.
@@ -49,6 +51,7 @@ pub struct Matrix {
 pub(super) struct Stored {
     name: char,
     pub matrix: Matrix,
+    pub element: Element,
     pub rows: usize,
     pub columns: usize,
 }
@@ -56,14 +59,18 @@ pub(super) struct Stored {
 impl Matmul {
     /// A, B, C and D.
     pub(super) fn stored(&self) -> [Stored; 4] {
-        let &Self { m, n, k, a, b, c, d, .. } = self;
-        [('A', a, m, k), ('B', b, k, n), ('C', c, m, n), ('D', d, m, n)].map(
-            |(name, matrix, rows, columns)| {
-                let (rows, columns) =
-                    if matrix.transposed { (columns, rows) } else { (rows, columns) };
-                Stored { name, matrix, rows, columns }
-            },
-        )
+        let &Self { m, n, k, a, b, c, d, element, .. } = self;
+        let result = if self.f32_result { Element::F32 } else { element };
+        let stored = |name, matrix: Matrix, element, rows, columns| {
+            let (rows, columns) = if matrix.transposed { (columns, rows) } else { (rows, columns) };
+            Stored { name, matrix, element, rows, columns }
+        };
+        [
+            stored('A', a, element, m, k),
+            stored('B', b, element, k, n),
+            stored('C', c, result, m, n),
+            stored('D', d, result, m, n),
+        ]
     }
 
     pub(super) fn validate(&self) -> Result<()> {
@@ -74,10 +81,9 @@ impl Matmul {
         );
         ensure!(!self.c.transposed && !self.d.transposed, "C and D cannot be transposed");
         ensure!(batch == 1 || self.d.batch_stride > 0, "a batch cannot share one result");
-        for Stored {
-            name, matrix: Matrix { leading, batch_stride, alignment, .. }, rows, ..
-        } in self.stored()
-        {
+        ensure!(!self.f32_result || self.element != Element::F64, "f64 factors have an f64 result");
+        for Stored { name, matrix, element, rows, .. } in self.stored() {
+            let Matrix { leading, batch_stride, alignment, .. } = matrix;
             ensure!(leading >= rows, "{name} has {rows} rows but a leading dimension of {leading}");
             ensure!(
                 i64::try_from(leading.max(batch_stride)).is_ok(),
@@ -85,7 +91,7 @@ impl Matmul {
             );
             ensure!(
                 alignment.is_power_of_two()
-                    && (self.element.bytes()..=256).contains(&(alignment as usize)),
+                    && (element.bytes()..=256).contains(&(alignment as usize)),
                 "{name}'s alignment of {alignment} is not a power of two from its element size to 256"
             );
         }
@@ -111,13 +117,15 @@ mod tests {
             c: matrix(2),
             d: matrix(2),
             element: Element::F32,
+            f32_result: false,
             tf32: false,
             bias: false,
             workspace_bytes: 0,
         };
         assert_eq!(valid.validate(), Ok(()));
 
-        let faults: [fn(&mut Matmul); 9] = [
+        let faults: [fn(&mut Matmul); 10] = [
+            |p| (p.element, p.f32_result) = (Element::F64, true),
             |p| p.k = 0,
             |p| p.batch = 1 << 31,
             |p| p.a.transposed = true,

@@ -19,7 +19,21 @@ fn product(
     };
     let (a, b, d) = (matrix(m, k, transposed[0]), matrix(k, n, transposed[1]), matrix(m, n, false));
     let (element, workspace_bytes) = (Element::F32, 4 << 20);
-    Matmul { m, n, k, batch, a, b, c: d, d, element, tf32: false, bias: false, workspace_bytes }
+    Matmul {
+        m,
+        n,
+        k,
+        batch,
+        a,
+        b,
+        c: d,
+        d,
+        element,
+        f32_result: false,
+        tf32: false,
+        bias: false,
+        workspace_bytes,
+    }
 }
 
 fn index(matrix: Matrix, item: usize, row: usize, column: usize) -> usize {
@@ -53,8 +67,10 @@ fn check(handle: &Handle, stream: &Stream, p: &Matmul, addend: Addend) -> Result
             + if p.bias { bias[row] } else { 0.0 };
     }
 
-    let upload = |alignment, values: &[f64]| Array::new(stream, p.element, alignment, values);
-    let (a, b) = (upload(p.a.alignment, &a)?, upload(p.b.alignment, &b)?);
+    let factor = |alignment, values: &[f64]| Array::new(stream, p.element, alignment, values);
+    let (a, b) = (factor(p.a.alignment, &a)?, factor(p.b.alignment, &b)?);
+    let result = if p.f32_result { Element::F32 } else { p.element };
+    let upload = |alignment, values: &[f64]| Array::new(stream, result, alignment, values);
     let (c, d) = (upload(p.c.alignment, &c)?, upload(p.d.alignment, &d)?);
     let bias = upload(16, &bias)?;
     let plan = handle.plan(p)?;
@@ -100,6 +116,24 @@ const TRANSPOSES: [[bool; 2]; 4] = [[false, false], [false, true], [true, false]
 #[ignore = "needs a GPU"]
 fn gpu_aligned_products_match() {
     check_products(|_| TRANSPOSES.map(|t| product([64, 40, 48, 1], t, 0, 256)).into());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_bf16_products_with_f32_results_match() {
+    let stream = stream();
+    let handle = Handle::new(stream.context()).unwrap();
+    let mut cases = Vec::new();
+    for (sizes, alignment) in [([64, 32, 2048, 1], 256), ([10, 64, 200, 1], 4), ([7, 5, 13, 3], 2)]
+    {
+        for transposed in TRANSPOSES {
+            let plain = product(sizes, transposed, 0, alignment);
+            let d = Matrix { alignment: alignment.max(4), ..plain.d };
+            let mixed = Matmul { element: Element::Bf16, f32_result: true, c: d, d, ..plain };
+            cases.extend([Addend::None, Addend::InPlace].map(|addend| (mixed.clone(), addend)));
+        }
+    }
+    check_all(cases, |(product, addend)| check(&handle, &stream, product, *addend));
 }
 
 #[test]

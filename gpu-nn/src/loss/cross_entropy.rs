@@ -3,6 +3,7 @@
 use gpu_tensor::{DType, Purpose, Result, Tensor, attribute, fused};
 
 use super::Reduction;
+use crate::precision::summed;
 
 const NAME: &str = "cross_entropy";
 
@@ -83,11 +84,11 @@ impl CrossEntropyLoss {
             logits.shape(),
             targets.shape()
         );
-        let (smoothing, dtype) = (self.label_smoothing, logits.dtype());
+        let (smoothing, dtype) = (self.label_smoothing, summed(logits.dtype()));
         let valid = (0.0..=1.0).contains(&smoothing);
         ensure!(valid, NAME, "the label smoothing must be from 0 to 1, not {smoothing}");
         if let Some(weight) = &self.weight {
-            let fits = weight.shape() == [classes] && weight.dtype() == dtype;
+            let fits = weight.shape() == [classes] && summed(weight.dtype()) == dtype;
             ensure!(fits, NAME, "the weight must be {dtype} [{classes}], not {weight:?}");
         }
         Ok(classes)

@@ -3,6 +3,7 @@
 use gpu_tensor::{Op, Purpose, Result, Tensor, attribute};
 
 use super::Reduction;
+use crate::precision::widened;
 
 /// Declares a loss's function and its type, whose `losses` gives the loss of each element.
 macro_rules! loss {
@@ -48,7 +49,7 @@ macro_rules! loss {
             pub fn forward(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
                 attribute(Purpose::Activations, stringify!($function), || {
                     check(stringify!($function), input, target)?;
-                    self.reduction.apply(self.losses(input, target)?)
+                    self.reduction.apply(self.losses(&widened(input)?, target)?)
                 })
             }
         }

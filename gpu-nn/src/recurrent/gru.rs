@@ -6,6 +6,7 @@ use gpu_tensor::{Device, Purpose, Result, Tensor, attribute};
 use super::unroll::{Sequence, Span, hidden_size, join};
 use super::{Cell, CellBuilder, RecurrentBuilder, RecurrentOptions, RecurrentWeights, Stack};
 use crate::Module;
+use crate::precision::widened;
 
 /// Reset, update and new.
 const GATES: usize = 3;
@@ -20,7 +21,7 @@ pub fn gru_cell(input: &Tensor, h: Option<&Tensor>, weights: &RecurrentWeights) 
         let zeros = || Tensor::zeros(&needed, input.dtype(), input.device());
         let h = h.cloned().map_or_else(zeros, Ok)?;
         ensure!(h.shape() == needed, name, "h must be {needed:?}, not {:?}", h.shape());
-        step(&project(name, input, weights)?, &h, weights)
+        step(&project(name, input, weights)?, &widened(&h)?, weights)
     })
 }
 
@@ -43,14 +44,15 @@ pub fn gru(
 fn advance(span: &Span<'_>, state: &mut Tensor) -> Result<Tensor> {
     // Each step's projection gives way to its output.
     let mut steps = project("gru", span.input, span.weights)?.unbind(0)?;
-    let (mut h, count) = (state.squeeze(0)?, steps.len());
+    let (mut h, count) = (widened(&state.squeeze(0)?)?, steps.len());
     for time in (0..count).map(|step| if span.reverse { count - 1 - step } else { step }) {
         let next = step(&steps[time], &h, span.weights)?;
         h = match span.active {
             Some(active) => active.select(0, time as isize)?.unsqueeze(1)?.if_else(next, h)?,
             None => next,
         };
-        steps[time] = h.clone();
+        // The state is a running sum, so only the outputs are rounded.
+        steps[time] = h.to_dtype(steps[time].dtype())?;
     }
     *state = h.unsqueeze(0)?;
     Tensor::stack(&steps, 0)

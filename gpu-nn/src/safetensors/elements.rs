@@ -11,6 +11,7 @@ pub(super) fn stored_as(dtype: DType) -> Option<Dtype> {
         DType::U8 => Dtype::U8,
         DType::I32 => Dtype::I32,
         DType::I64 => Dtype::I64,
+        DType::Bf16 => Dtype::BF16,
         DType::F32 => Dtype::F32,
         DType::F64 => Dtype::F64,
         _ => return None,
@@ -24,6 +25,7 @@ pub(super) fn holding(stored: Dtype) -> DType {
         Dtype::U8 => DType::U8,
         Dtype::I8 | Dtype::I16 | Dtype::U16 | Dtype::I32 => DType::I32,
         Dtype::U32 | Dtype::I64 | Dtype::U64 => DType::I64,
+        Dtype::BF16 => DType::Bf16,
         Dtype::F64 => DType::F64,
         _ => DType::F32,
     }
@@ -46,6 +48,10 @@ impl Number {
 
     fn single(self) -> Option<f32> {
         Some(self.real() as f32).filter(|single| single.is_finite() == self.real().is_finite())
+    }
+
+    fn halved(self) -> Option<bf16> {
+        self.single().map(bf16::from_f32).filter(|half| half.is_finite() == self.real().is_finite())
     }
 
     fn whole<T: TryFrom<i128>>(self) -> Option<T> {
@@ -95,6 +101,7 @@ fn encode(numbers: impl ExactSizeIterator<Item = Number>, to: DType) -> Result<V
     for number in numbers {
         let mut push = |element: &[u8]| bytes.extend_from_slice(element);
         let pushed = match to {
+            DType::Bf16 => number.halved().map(|value| push(&value.to_le_bytes())),
             DType::F32 => number.single().map(|value| push(&value.to_le_bytes())),
             DType::F64 => Some(number.real()).map(|value| push(&value.to_le_bytes())),
             DType::I64 => number.whole().map(|value: i64| push(&value.to_le_bytes())),

@@ -112,14 +112,14 @@ impl Backward {
                 }
             };
             let alike = seed.shape() == shape
-                && seed.dtype() == output.dtype()
+                && seed.dtype().widened() == output.dtype().widened()
                 && seed.device() == output.device();
             ensure!(
                 alike,
                 name,
                 "the seed is {seed:?}, which does not match the output, {output:?}"
             );
-            seeds.push((source, seed));
+            seeds.push((source, seed.to_dtype(output.dtype())?));
         }
 
         let (mut nodes, mut totals) =

@@ -10,6 +10,7 @@ use super::op::{Origin, Saved};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure};
 use crate::layout::broadcast_shapes;
+use crate::ops::multiply_as;
 use crate::scope;
 use crate::tensor::Tensor;
 
@@ -100,7 +101,7 @@ impl<'a> Flow<'a> {
                 drop(total);
                 matrices.add_product(a, b)?
             }
-            None => a.matmul(b)?,
+            None => multiply_as(a, b, edge.dtype)?,
         };
         self.totals.add(&edge.source, total.reshape(&edge.shape)?)
     }

@@ -1,5 +1,6 @@
 //! The description of a convolution's three passes, which every back end shares.
 
+use super::widened::Widened;
 use super::{Operand, cpu, cuda};
 use crate::device::{DeviceKind, NarrowConv};
 use crate::dtype::DType;
@@ -40,8 +41,9 @@ impl Steps {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Convolution {
     pub pass: Pass,
+    /// With `bf16`, the bias and a `w` that is written are `f32`, as are all sums.
     pub dtype: DType,
-    /// Whether `f32` inputs may be rounded to TF32.
+    /// Whether inputs may be rounded to TF32. It is set for `bf16`, which loses nothing by that.
     pub tf32: bool,
     pub narrow_conv: NarrowConv,
     pub channels_last: bool,
@@ -80,6 +82,11 @@ pub(crate) struct Needs {
 impl Convolution {
     pub fn needs(&self, device: DeviceKind) -> Needs {
         match device {
+            DeviceKind::Cpu if self.dtype == DType::Bf16 => {
+                let widened = Widened::for_cpu(self);
+                let scratch_bytes = widened.bytes() + widened.part.needs(device).scratch_bytes;
+                Needs { scratch_bytes, takes_bias: false }
+            }
             DeviceKind::Cpu => cpu::convolution_needs(self),
             DeviceKind::Cuda(_) | DeviceKind::DryRun => cuda::convolution_needs(self),
         }

@@ -17,6 +17,7 @@ pub(crate) mod philox;
 pub(crate) mod pooling;
 pub(crate) mod program;
 mod unfolded;
+mod widened;
 
 use crate::dtype::{DType, Scalar};
 use crate::error::Result;
@@ -81,8 +82,8 @@ pub(crate) enum Fold {
 
 /// Evaluates a program at every element of `shape`, and folds each result over the trailing axes.
 ///
-/// The order of folding may depend only on `along_memory` and on the numbers of kept and folded
-/// elements, taken in row-major order. It must not depend on the program or the inputs' strides,
+/// The order of folding may depend only on `along_memory`, `in_eights` and the numbers of kept and
+/// folded elements, taken in row-major order. It must not depend on the program or the inputs' strides,
 /// which change with what was inlined.
 pub(crate) struct Reduce<'a> {
     pub program: &'a Program,
@@ -92,8 +93,10 @@ pub(crate) struct Reduce<'a> {
     pub kept: usize,
     /// Whether neighbours in memory are mostly folded together (rows), or kept apart (columns).
     pub along_memory: bool,
+    /// Whether the op was given `bf16` whose neighbours come in eights, which fill 16 bytes.
+    pub in_eights: bool,
     pub inputs: &'a [Operand],
-    /// Contiguous, and never `Bool`.
+    /// Contiguous, and never `Bool` or `Bf16`.
     pub outputs: &'a [Operand],
 }
 
@@ -108,7 +111,8 @@ impl Reduce<'_> {
 /// `output = a · b (+ output) (+ bias)` for each matrix of a batch, in floats.
 ///
 /// Each matrix has stride 1 along one axis, and a stride that clears that axis along the other.
-/// The batch stride of `a` or `b` may be 0.
+/// The batch stride of `a` or `b` may be 0. They have one type, and so have the output and the
+/// bias: the same, or `f32` for `bf16`, whose sums are in `f32` either way.
 pub(crate) struct Matmul<'a> {
     /// `[batch, m, k]`
     pub a: &'a Operand,
@@ -148,7 +152,8 @@ pub(crate) struct Indexed<'a> {
     pub check: Check,
 }
 
-/// A function of each row. Both are contiguous `[rows, columns]`.
+/// A function of each row. Both are contiguous `[rows, columns]`. Only a softmax reads `bf16`, and
+/// it writes `f32`.
 pub(crate) struct Rows<'a> {
     pub input: &'a Operand,
     pub output: &'a Operand,
@@ -157,7 +162,8 @@ pub(crate) struct Rows<'a> {
 /// `loss = log_sum - (logits[target] - max)`, where `log_sum = log Σ exp(logits - max)`.
 ///
 /// `logits` is `[rows, classes]`, the rest are `[rows]`, and all are contiguous. A row whose target
-/// is `ignored` has a loss of 0; any other target out of range is a fault, and is clamped.
+/// is `ignored` has a loss of 0; any other target out of range is a fault, and is clamped. The
+/// results for `bf16` are `f32`.
 pub(crate) struct CrossEntropy<'a> {
     pub logits: &'a Operand,
     pub targets: &'a Operand,
@@ -175,7 +181,7 @@ pub(crate) struct CrossEntropy<'a> {
 /// raised to the smallest value above 0 that it can take. A weight of 0 never wins. A row with a
 /// negative or non-finite weight, or none above 0, is a fault, and gives 0.
 pub(crate) struct Sample<'a> {
-    /// Floats `[rows, columns]` in, `i64` `[rows, samples]` out, both contiguous.
+    /// `f32` or `f64` `[rows, columns]` in, `i64` `[rows, samples]` out, both contiguous.
     pub weights: &'a Operand,
     pub output: &'a Operand,
     pub seed: u64,
@@ -196,7 +202,7 @@ pub(crate) trait Backend: Send {
     fn pool(&mut self, pool: &Pool<'_>) -> Result<()>;
     /// Copies from `sparse` to `dense`.
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()>;
-    /// Adds `dense` to `sparse`, in order along the axis. Never `Bool`.
+    /// Adds `dense` to `sparse`, in order along the axis. Never `Bool` or `Bf16`.
     fn scatter_add(&mut self, indexed: &Indexed<'_>) -> Result<()>;
     /// `exp(x - max) / sum`, or its logarithm `(x - max) - log(sum)`.
     fn softmax(&mut self, rows: &Rows<'_>, log: bool) -> Result<()>;
@@ -242,23 +248,24 @@ pub(crate) struct Counters {
 }
 
 impl dyn Backend + '_ {
-    /// Copies between operands of one shape and type, unless they are already the same memory.
+    /// Copies and converts between operands of one shape, unless they are already the same memory.
     pub fn copy(&mut self, from: &Operand, to: &Operand) -> Result<()> {
         if to.layout.is_empty() || (from.base == to.base && from.layout.same_elements(&to.layout)) {
             return Ok(());
         }
         self.evaluate(
-            &Program::identity([to.dtype]),
+            &Program::identity([from.dtype]).stored_as([to.dtype]),
             std::slice::from_ref(from),
             std::slice::from_ref(to),
         )
     }
 
-    /// `to += from`, for operands of one shape and type.
+    /// `to += from`, for operands of one shape.
     pub fn add(&mut self, from: &Operand, to: &Operand) -> Result<()> {
-        let mut program = Program::default();
-        let [a, b] = [0, 1].map(|input| program.push(Operation::Load(input), to.dtype));
-        let sum = program.push(Operation::Binary(Binary::Add, a, b), to.dtype);
+        let (mut program, wide) = (Program::identity([to.dtype, from.dtype]), to.dtype.widened());
+        let loaded = std::mem::take(&mut program.code.results);
+        let [a, b] = [0, 1].map(|input| program.cast(loaded[input], wide));
+        let sum = program.push(Operation::Binary(Binary::Add, a, b), wide);
         program.output(sum, to.dtype);
         self.evaluate(&program, &[to.clone(), from.clone()], std::slice::from_ref(to))
     }

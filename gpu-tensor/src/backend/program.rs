@@ -71,7 +71,8 @@ pub(crate) enum Operation {
     Scalar(u16),
     /// A constant, as the bits of [`Scalar::to_bits`].
     Literal(u64),
-    /// As Rust's `as`: floats saturate, NaN gives 0, integers wrap. To `Bool` it is `!= 0`.
+    /// As Rust's `as`: floats saturate, NaN gives 0, integers wrap. To `Bool` it is `!= 0`, and to
+    /// `Bf16` the nearest, with ties to even.
     Cast(Register),
     Unary(Unary, Register),
     Binary(Binary, Register, Register),
@@ -86,7 +87,8 @@ pub(crate) enum Operation {
     },
 }
 
-/// Only `Load` and `Cast` ever have the type `Bool`, and only `Cast` ever reads it.
+/// Only `Load` and `Cast` ever have the type `Bool` or `Bf16`, and only `Cast` ever reads those.
+/// `Bf16` is cast only to and from `F32`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Instruction {
     pub operation: Operation,
@@ -145,10 +147,21 @@ impl Program {
     }
 
     pub fn cast(&mut self, register: Register, dtype: DType) -> Register {
-        if self.code.dtype(register) == dtype {
+        let types = [self.code.dtype(register), dtype];
+        if types[0] == dtype {
             return register;
         }
+        let direct = !types.contains(&DType::Bf16) || types.contains(&DType::F32);
+        let register = if direct { register } else { self.cast(register, DType::F32) };
         self.push(Operation::Cast(register), dtype)
+    }
+
+    /// The same program for outputs of these types.
+    pub fn stored_as(mut self, dtypes: impl IntoIterator<Item = DType>) -> Self {
+        for (result, dtype) in std::mem::take(&mut self.code.results).into_iter().zip(dtypes) {
+            self.output(result, dtype);
+        }
+        self
     }
 
     /// Sends `register` to the next output, which has `dtype`.

@@ -40,18 +40,23 @@ impl fmt::Display for DeviceKind {
     }
 }
 
-/// The arithmetic of `f32` matrix products and convolutions on a GPU.
+/// The arithmetic of `f32` matrix products, convolutions and LSTMs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
     /// True single precision.
     F32,
-    /// Inputs may be rounded to 10 bits of mantissa, for tensor cores. Sums stay in `f32`.
+    /// A GPU may round inputs to 10 bits of mantissa, for tensor cores. Sums stay in `f32`.
     Tf32,
+    /// Mixed precision, on any device: inputs and results are rounded to [`DType::Bf16`], so the
+    /// activations that follow take half the bytes. Weights, their gradients and sums stay in `f32`.
+    ///
+    /// [`DType::Bf16`]: crate::DType::Bf16
+    Bf16,
 }
 
-/// When a GPU runs Conv1d with this crate's own kernels in place of cuDNN's. They take `f32`, a
-/// stride of 1, one group, up to 128 channels on each side and kernel sizes up to 7.
+/// When a GPU runs Conv1d with this crate's own kernels in place of cuDNN's. They take `f32` or
+/// `bf16`, a stride of 1, one group, up to 128 channels on each side and kernel sizes up to 7.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum NarrowConv {

@@ -270,6 +270,7 @@ impl Engine {
                 shape: &reduction.shape,
                 kept: reduction.kept,
                 along_memory: reduction.along_memory,
+                in_eights: reduction.in_eights,
                 inputs,
                 outputs,
             }),

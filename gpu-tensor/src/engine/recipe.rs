@@ -67,6 +67,7 @@ pub(crate) struct Reduction {
     pub shape: Dims,
     pub kept: usize,
     pub along_memory: bool,
+    pub in_eights: bool,
 }
 
 type Run = dyn Fn(&mut Launch<'_>) -> Result<()> + Send;

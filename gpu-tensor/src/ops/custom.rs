@@ -17,6 +17,9 @@ use crate::tensor::Tensor;
 /// budget, and a dry run counts it without running it. To give it a gradient, run it inside an
 /// [`Op`]; otherwise a backward pass that reaches it is an error.
 ///
+/// A body never meets `bf16`, so one written for `f32` also works in mixed precision: such inputs
+/// are widened for it, and it writes such outputs as `f32`, which are then rounded.
+///
 /// A body runs while its device is locked. If it panics, or uses any tensor, parameter or device,
 /// the op returns an error and the device is unharmed. (Both unwind, so they end a program that
 /// is built with `panic = "abort"`.) It must not wait for another thread that uses the device.
@@ -95,8 +98,10 @@ impl CustomKernel {
         ensure!(!outputs.is_empty(), name, "it declares no output");
         ensure!(outputs.len() == N, name, "it declares {} outputs, not {N}", outputs.len());
         outputs.iter().try_for_each(|(_, shape)| check_shape(name, shape))?;
-        let outputs = std::array::from_fn(|n| Output::contiguous(outputs[n].0, &outputs[n].1));
-        let inputs = inputs.iter().map(|input| input.contiguous()).collect::<Result<Vec<_>>>()?;
+        let written =
+            std::array::from_fn(|n| Output::contiguous(outputs[n].0.widened(), &outputs[n].1));
+        let inputs = inputs.iter().map(|input| input.widened()?.contiguous());
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
 
         let tag = gpu_alloc::Tag { label: name, ..scope::tag(name) };
         let kernel = Kernel::new(move |launch| {
@@ -105,7 +110,10 @@ impl CustomKernel {
             launch.backend.custom(&Custom { tag, cpu, cuda, inputs, outputs, scratch })
         });
         let kernel = kernel.scratch(scratch_bytes).replayable(replayable).flops(flops as f64);
-        let mut results = kernel.untrusted().launch(name, &Vec::from_iter(&inputs), outputs)?;
+        let mut results = kernel.untrusted().launch(name, &Vec::from_iter(&inputs), written)?;
+        for (result, (dtype, _)) in results.iter_mut().zip(outputs) {
+            *result = result.to_dtype(dtype)?;
+        }
         op.finish_all(&mut results, move |_| {
             let reason = "a backward pass reached it, but it has no gradient: give it one with Op";
             Err(Error::Invalid { op: name, site: tag.site, reason: reason.into() })

@@ -157,8 +157,14 @@ impl Tensor {
         source: &Self,
         checks: bool,
     ) -> Result<Self> {
-        let op = Op::new(name, &[&self, source, index])?;
         let (dtype, other) = (self.dtype(), source.dtype());
+        if [dtype, other].contains(&DType::Bf16) && dtype.widened() == other.widened() {
+            // In `bf16` itself, a count would stop at 256.
+            let wide = self.widened()?;
+            drop(self);
+            return wide.scatter(name, axis, index, &source.widened()?, checks)?.to_dtype(dtype);
+        }
+        let op = Op::new(name, &[&self, source, index])?;
         ensure!(dtype == other && dtype != DType::Bool, name, "{other} cannot be added to {dtype}");
         self.expect_entries(name, axis, index)?;
         let kernel = Kernel::new(move |launch| {

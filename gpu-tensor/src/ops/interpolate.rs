@@ -58,6 +58,7 @@ impl Tensor {
         let weight = (numerator.remainder(denominator)?.to_dtype(DType::F64)? / denominator)?;
         let mut along = Dims::from_elem(1, self.rank());
         along[axis] = size;
-        lower.lerp(&upper, weight.to_dtype(self.dtype())?.reshape(&along))
+        let weight = weight.to_dtype(self.dtype().widened())?.reshape(&along)?;
+        lower.lerp(&upper, weight)?.to_dtype(self.dtype())
     }
 }

@@ -3,8 +3,11 @@
 use smallvec::SmallVec;
 
 use super::arguments::Folded;
+use super::map::Wanted;
+use super::precision::factor_type;
 use crate::autograd::Op;
 use crate::backend::{Fold, Matmul, Operand};
+use crate::dtype::DType;
 use crate::engine::{Kernel, Output};
 use crate::error::{Error, Result, ensure};
 use crate::formula::formula;
@@ -29,7 +32,7 @@ impl Tensor {
             return Err(mismatch());
         }
         ensure!(
-            self.dtype() == other.dtype(),
+            self.dtype().widened() == other.dtype().widened(),
             name,
             "the types {} and {} differ",
             self.dtype(),
@@ -59,9 +62,11 @@ impl Tensor {
 
     /// This matrix plus `a · b`, in place if this is its storage's last tensor.
     pub(crate) fn add_product(self, a: &Self, b: &Self) -> Result<Self> {
-        if scope::is_grad_enabled() || !suits_gemm(a, b) {
-            return self + a.matmul(b)?;
+        let (dtype, factors) = (self.dtype(), factor_type(&[a, b]));
+        if scope::is_grad_enabled() || !suits_gemm(a, b) || factors.promote(dtype) != dtype {
+            return self + multiply_as(a, b, dtype)?;
         }
+        let (a, b) = (&a.read_as(factors)?, &b.read_as(factors)?);
         let output = Output::contiguous(self.dtype(), self.shape());
         gemm(a, b, true).launch_over(
             "matmul",
@@ -119,7 +124,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
     let operands: SmallVec<[&Tensor; 3]> = [&x, weight].into_iter().chain(bias).collect();
     for dtype in operands.iter().map(|operand| operand.dtype()) {
         ensure!(
-            dtype == weight.dtype(),
+            dtype.widened() == weight.dtype().widened(),
             name,
             "the weight is {}, but the input or the bias is {dtype}",
             weight.dtype()
@@ -127,7 +132,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
     }
 
     let op = Op::new(name, &operands)?;
-    let y = product(&x, &weight.t()?, bias)?;
+    let y = product(&x, &weight.t()?, bias, factor_type(&[&x, weight]))?;
     let x = op.tracks(1).then(|| op.save_input(0, &x));
     let weight = op.tracks(0).then(|| op.save_input(1, weight));
     let y = op.finish(y, move |flow| {
@@ -145,8 +150,13 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
 
 /// Two matrices, or two batches of equally many.
 fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    multiply_as(a, b, factor_type(&[a, b]))
+}
+
+/// The same with a result of `dtype`, so that a weight's gradient is never rounded to `bf16`.
+pub(crate) fn multiply_as(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
     let op = Op::new("matmul", &[a, b])?;
-    let y = product(a, b, None)?;
+    let y = product(a, b, None, dtype)?;
     let saved_a = op.tracks(1).then(|| op.save_input(0, a));
     let saved_b = op.tracks(0).then(|| op.save_input(1, b));
     op.finish(y, move |flow| {
@@ -172,33 +182,34 @@ fn suits_gemm(a: &Tensor, b: &Tensor) -> bool {
     a.dtype().is_float() && sizes(a, b).iter().all(|&size| size > 1)
 }
 
-/// `a · b + bias`, with no gradient.
-fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+/// `a · b + bias` as `dtype`, with no gradient.
+fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
+    let factors = factor_type(&[a, b]);
+    let (a, b, stored) = (&a.read_as(factors)?, &b.read_as(factors)?, factors.promote(dtype));
+    let bias = bias.map(|bias| bias.read_as(stored)).transpose()?;
     let (name, [_, k, n], rank) = ("matmul", sizes(a, b), a.rank());
     let mut shape: Dims = a.layout.shape.clone();
     shape[rank - 1] = n;
     check_shape(name, &shape)?;
     if suits_gemm(a, b) {
         let whole = |bias: &Tensor| bias.layout.offset == 0 && bias.is_contiguous();
-        let bias = bias
-            .map(|bias| if whole(bias) { Ok(bias.untracked()) } else { bias.copy() })
-            .transpose()?;
+        let bias =
+            bias.map(|bias| if whole(&bias) { Ok(bias) } else { bias.copy() }).transpose()?;
         let matrices = [a.as_matrices()?, b.as_matrices()?];
         let inputs: SmallVec<[&Tensor; 3]> = matrices.iter().chain(&bias).collect();
-        let [y] =
-            gemm(a, b, false).launch(name, &inputs, [Output::contiguous(a.dtype(), &shape)])?;
-        return Ok(y);
+        let [y] = gemm(a, b, false).launch(name, &inputs, [Output::contiguous(stored, &shape)])?;
+        return y.to_dtype(dtype);
     }
-    let times = formula!(|a, b| a * b);
+    let (times, wide) = (formula!(|a, b| a * b), factors.widened());
     let y = if k == 1 {
-        times.map(name, &[a, b], &[])?.contiguous()?
+        times.map_as(name, &[a, b], &[], Wanted::dtype(wide))?.contiguous()?
     } else {
         let folded =
             Folded { mask: (0..=rank).map(|axis| axis == rank - 1).collect(), keep: false };
         times.fold(name, Fold::Sum, &[&a.unsqueeze(-1)?, &b.unsqueeze(-3)?], &[], &folded)?[0]
-            .to_dtype(a.dtype())?
+            .to_dtype(wide)?
     };
-    bias.map_or(Ok(y.clone()), |bias| y + bias)
+    bias.map_or(Ok(y.clone()), |bias| y + bias)?.to_dtype(dtype)
 }
 
 /// A kernel on the sum so far if it accumulates, then `a` and `b`, then the bias if there is one.

@@ -13,6 +13,7 @@ mod matmul;
 mod normalize;
 mod operators;
 mod pointwise;
+mod precision;
 mod random;
 mod rearrange;
 mod reduce;
@@ -26,6 +27,7 @@ mod view;
 pub use arguments::{Axes, KeepDim, Operand};
 pub use custom::CustomKernel;
 pub use interpolate::Interpolation;
+pub(crate) use matmul::multiply_as;
 
 /// Ops that do a layer's work in a few kernels. `gpu-nn` wraps them in the usual interfaces.
 pub mod fused {

@@ -5,6 +5,7 @@
 
 use super::Axes;
 use super::arguments::Folded;
+use super::map::Wanted;
 use crate::autograd::{Flow, Op, Saved};
 use crate::backend::Fold;
 use crate::dtype::Scalar;
@@ -20,9 +21,10 @@ const NAME: &str = "normalize";
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Normalized {
-    /// The result, with the input's shape and order in memory.
+    /// The result, with the input's shape, type and order in memory.
     pub output: Tensor,
-    /// The mean over the axes, which remain with size 1. It has no gradient.
+    /// The mean over the axes, which remain with size 1. It has no gradient, and is `f32` for
+    /// `bf16`.
     pub mean: Tensor,
     /// The variance, likewise, with no correction for bias.
     pub variance: Tensor,
@@ -62,8 +64,15 @@ pub fn normalize_with(
     let [weight, bias] = checked_affine(input, weight, bias, epsilon)?;
     check_operand("mean", mean, input)?;
     check_operand("variance", variance, input)?;
-    formula!(|x, mean, variance, w, b; epsilon| (x - mean) * (w / (variance + epsilon).sqrt()) + b)
-        .map(NAME, &[input, mean, variance, &weight, &bias], &[epsilon.into()])
+    let formula = formula!(|x, mean, variance, w, b; epsilon| {
+        (x - mean) * (w / (variance + epsilon).sqrt()) + b
+    });
+    like_input(formula, &[input, mean, variance, &weight, &bias], &[epsilon.into()])
+}
+
+/// A result of the type of the first of `inputs`, even if the statistics or weights are wider.
+fn like_input(formula: &Formula, inputs: &[&Tensor], scalars: &[Scalar]) -> Result<Tensor> {
+    formula.map_as(NAME, inputs, scalars, Wanted::dtype(inputs[0].dtype()))
 }
 
 /// The weight and the bias. One that is absent is a constant, which kernels inline.
@@ -89,7 +98,11 @@ fn checked_affine(
 
 fn check_operand(role: &str, operand: &Tensor, input: &Tensor) -> Result<()> {
     let (given, wanted) = (operand.dtype(), input.dtype());
-    ensure!(given == wanted, NAME, "the input is {wanted}, but the {role} is {given}");
+    ensure!(
+        given.widened() == wanted.widened(),
+        NAME,
+        "the input is {wanted}, but the {role} is {given}"
+    );
     let (given, wanted) = (operand.shape(), input.shape());
     let fits = broadcast_shapes(given, wanted).is_some_and(|both| *both == *wanted);
     ensure!(fits, NAME, "the {role}, {given:?}, does not broadcast to the input, {wanted:?}");
@@ -163,11 +176,8 @@ impl Groups {
         let [weight, bias] = checked_affine(x, weight, bias, self.epsilon)?;
         let op = Op::new(NAME, &[x, &weight, &bias])?;
         let [mean, variance, scale] = self.statistics(x)?;
-        let output = formula!(|x, mean, scale, w, b| (x - mean) * (scale * w) + b).map(
-            NAME,
-            &[x, &mean, &scale, &weight, &bias],
-            &[],
-        )?;
+        let formula = formula!(|x, mean, scale, w, b| (x - mean) * (scale * w) + b);
+        let output = like_input(formula, &[x, &mean, &scale, &weight, &bias], &[])?;
 
         let input = Measured { x: x.clone(), mean: mean.clone(), scale }.save(&op);
         let weight = op.save_input(1, &weight);
@@ -226,7 +236,7 @@ impl Groups {
                     project(g, (x - mean) * scale, sum * share, along * share) * (scale * w)
                 });
                 let inputs = [x, mean, scale, &g, w, &sum, &along];
-                return flow.add(0, formula.map(NAME, &inputs, &[self.share])?);
+                return flow.add(0, like_input(formula, &inputs, &[self.share])?);
             }
         }
         if flow.wants(0) {
@@ -260,14 +270,16 @@ impl Groups {
         let jacobian_times = formula!(|x, mean, scale, v, sum, along; share| {
             project(v, (x - mean) * scale, sum * share, along * share) * scale
         });
-        let dx = jacobian_times.map(NAME, &[x, mean, scale, h, &h_sum, &h_along], &[self.share])?;
+        let dx = like_input(jacobian_times, &[x, mean, scale, h, &h_sum, &h_along], &[self.share])?;
 
         let Measured { x, mean, scale } = input.save(&op);
         let inputs = [x, op.save_input(1, h)];
         let (h_sum, h_along) = (op.save(&h_sum), op.save(&h_along));
         op.finish(dx, move |flow| {
             if flow.is_recorded() {
-                let compose = |inputs: &[Tensor]| self.composed_gradient(&inputs[0], &inputs[1]);
+                let compose = |inputs: &[Tensor]| {
+ self.composed_gradient(&inputs[0], &inputs[1].widened()?)
+ };
                 return flow.add_by_composing(&inputs, |inputs| Ok(vec![compose(inputs)?]));
             }
             let (x, h, u) = (&flow.saved(&inputs[0])?, &flow.saved(&inputs[1])?, &flow.gradient()?);
@@ -276,7 +288,7 @@ impl Groups {
             let [u_sum, u_along, product] = &sums(formula, &[x, mean, scale, u, h], &self.folded)?;
             if flow.wants(1) {
                 let inputs = [x, mean, scale, u, u_sum, u_along];
-                flow.add(1, jacobian_times.map(NAME, &inputs, &[self.share])?)?;
+                flow.add(1, like_input(jacobian_times, &inputs, &[self.share])?)?;
             }
             if flow.wants(0) {
                 let formula =
@@ -291,7 +303,7 @@ impl Groups {
                     });
                 let (h_sum, h_along) = (&flow.saved(&h_sum)?, &flow.saved(&h_along)?);
                 let inputs = [x, mean, scale, u, u_sum, u_along, h, h_sum, h_along, product];
-                flow.add(0, formula.map(NAME, &inputs, &[self.share])?)?;
+                flow.add(0, like_input(formula, &inputs, &[self.share])?)?;
             }
             Ok(())
         })

@@ -19,6 +19,10 @@ use crate::tensor::Tensor;
 
 static UNIFORM: LazyLock<Formula> = LazyLock::new(|| Formula::new(|f| vec![f.uniforms()[0]]));
 
+/// With the 8 bits that `bf16` holds, so that none rounds up to 1.
+static COARSE_UNIFORM: LazyLock<Formula> =
+    LazyLock::new(|| Formula::new(|f| vec![(f.uniforms()[0] * 256.0).floor() / 256.0]));
+
 /// Box and Muller's transform.
 static NORMAL: LazyLock<Formula> = LazyLock::new(|| {
     Formula::new(|f| {
@@ -37,7 +41,8 @@ impl Generator {
     /// Floats drawn uniformly from `[0, 1)`.
     #[track_caller]
     pub fn rand(&self, shape: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
-        self.floats("rand", &UNIFORM, shape, dtype, device)
+        let formula = if dtype == DType::Bf16 { &COARSE_UNIFORM } else { &UNIFORM };
+        self.floats("rand", formula, shape, dtype, device)
     }
 
     /// Floats drawn from the standard normal distribution.
@@ -110,7 +115,7 @@ let key = self.next_key();
         shape.push(samples);
         check_shape(name, &shape)?;
 
-        let weights = weights.contiguous()?.reshape(&[rows, columns])?;
+        let weights = weights.widened()?.contiguous()?.reshape(&[rows, columns])?;
         weights.device().attempt(|| {
             let GeneratorState { seed, draws: draw } = self.draw();
             let kernel = Kernel::new(move |launch| {

@@ -18,7 +18,7 @@ use crate::storage::{Tensors, common_device, record};
 use crate::tensor::Tensor;
 
 impl Tensor {
-    /// The sum over `axes`. Integers and booleans add up as `i64`.
+    /// The sum over `axes`. Integers and booleans add up as `i64`, and `bf16` as `f32`.
     #[track_caller]
     pub fn sum(&self, axes: impl Axes) -> Result<Self> {
         self.sum_over(&self.folded("sum", &axes)?)
@@ -28,10 +28,10 @@ impl Tensor {
     pub(crate) fn sum_over(&self, folded: &Folded) -> Result<Self> {
         let op = Op::new("sum", &[self])?;
         let sum = identity().fold("sum", Fold::Sum, &[self], &[], folded)?.swap_remove(0);
-        let kept = folded.kept_shape(self.shape());
+        let (kept, dtype) = (folded.kept_shape(self.shape()), self.dtype());
         op.finish(sum, move |flow| {
-            let gradient = flow.gradient()?.reshape(&kept)?.expand(flow.input_shape(0))?;
-            flow.add(0, gradient)
+            let gradient = flow.gradient()?.reshape(&kept)?.to_dtype(dtype)?;
+            flow.add(0, gradient.expand(flow.input_shape(0))?)
         })
     }
 
@@ -168,6 +168,10 @@ impl Formula {
         order.extend(gone);
         let along_memory =
             in_memory.iter().rfind(|&&axis| shape[axis] > 1).is_none_or(|&axis| folded.mask[axis]);
+        let innermost = in_memory.iter().rev().filter(|&&axis| shape[axis] > 1);
+        let run = innermost.take_while(|&&axis| folded.mask[axis] == along_memory);
+        let in_eights = inputs.iter().any(|input| input.dtype() == DType::Bf16)
+            && run.map(|&axis| shape[axis]).product::<usize>().is_multiple_of(8);
         let mut layout = Layout::dense(&folded.kept_shape(&shape), &order);
         if !folded.keep {
             layout = layout
@@ -187,6 +191,7 @@ impl Formula {
                 shape: order.iter().map(|&axis| shape[axis]).collect(),
                 kept,
                 along_memory,
+                in_eights,
             };
             let work = Work::Reduce(Pointwise { arithmetic: dtype, ..pointwise }, reduction);
             let outputs: SmallVec<[Output; 1]> =

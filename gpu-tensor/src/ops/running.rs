@@ -10,12 +10,12 @@ use crate::error::Result;
 use crate::tensor::Tensor;
 
 impl Tensor {
-    /// The running totals along `axis`. Integers and booleans add up as `i64`.
+    /// The running totals along `axis`. Integers and booleans add up as `i64`, and `bf16` as `f32`.
     #[track_caller]
     pub fn cumsum(&self, axis: isize) -> Result<Self> {
         let name = "cumsum";
         let op = Op::new(name, &[self])?;
-        let dtype = if self.dtype().is_float() { self.dtype() } else { DType::I64 };
+        let dtype = if self.dtype().is_float() { self.dtype().widened() } else { DType::I64 };
         let totals = self
             .to_dtype(dtype)?
             .along_rows(name, axis, dtype, |launch, rows| launch.backend.cumsum(rows))?;
@@ -25,7 +25,7 @@ impl Tensor {
         })
     }
 
-    /// The product over `axes`. Integers and booleans multiply as `i64`.
+    /// The product over `axes`. Integers and booleans multiply as `i64`, and `bf16` as `f32`.
     #[track_caller]
     pub fn prod(&self, axes: impl Axes) -> Result<Self> {
         let name = "prod";
@@ -34,7 +34,7 @@ impl Tensor {
         let product = identity().fold(name, Fold::Product, &[self], &[], &folded)?.swap_remove(0);
         let x = op.save_input(0, self);
         op.finish(product, move |flow| {
-            let x = flow.saved(&x)?;
+            let x = flow.saved(&x)?.widened()?;
             let gradient = flow.gradient()?.reshape(&folded.kept_shape(x.shape()))?;
             flow.add(0, (x.other_factors(&folded)? * gradient)?)
         })

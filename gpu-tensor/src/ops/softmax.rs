@@ -11,7 +11,7 @@ use crate::layout::Layout;
 use crate::tensor::Tensor;
 
 impl Tensor {
-    /// Exponentials that sum to 1 along `axis`.
+    /// Exponentials that sum to 1 along `axis`. Those of `bf16` are `f32`.
     #[track_caller]
     pub fn softmax(&self, axis: isize) -> Result<Self> {
         self.normalized("softmax", axis, false)
@@ -27,7 +27,7 @@ impl Tensor {
     fn normalized(&self, name: &'static str, axis: isize, log: bool) -> Result<Self> {
         let op = Op::new(name, &[self])?;
         self.expect_floats(name)?;
-        let y = self.along_rows(name, axis, self.dtype(), move |launch, rows| {
+        let y = self.along_rows(name, axis, self.dtype().widened(), move |launch, rows| {
             launch.backend.softmax(rows, log)
         })?;
         let saved = op.save_output(0, &y);
@@ -100,7 +100,7 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
             check,
         })
     });
-    let outputs = [(); 3].map(|()| Output::contiguous(logits.dtype(), targets.shape()));
+    let outputs = [(); 3].map(|()| Output::contiguous(logits.dtype().widened(), targets.shape()));
     let [loss, max, log_sum] = kernel.checking(Checked::Class).launch(
         name,
         &[&logits.contiguous()?, &targets],

@@ -20,13 +20,14 @@ impl Tensor {
         self.expect_floats(name)?;
         let (p, folded) = (p.into().to_f64(), self.folded(name, &axes)?);
         ensure!(!p.is_nan(), name, "p is NaN");
+        let x = &self.widened()?;
         match p {
-            0.0 => formula!(|x| x.ne(0.0)).map(name, &[self], &[])?.sum_over(&folded),
-            1.0 => self.abs()?.sum_over(&folded),
-            2.0 => self.square()?.sum_over(&folded)?.root(name),
-            f64::INFINITY => self.abs()?.extreme(name, Fold::Max, &folded),
-            f64::NEG_INFINITY => self.abs()?.extreme(name, Fold::Min, &folded),
-            _ => self.abs()?.power(name, p)?.sum_over(&folded)?.power(name, 1.0 / p),
+            0.0 => formula!(|x| x.ne(0.0)).map(name, &[x], &[])?.sum_over(&folded),
+            1.0 => x.abs()?.sum_over(&folded),
+            2.0 => x.square()?.sum_over(&folded)?.root(name),
+            f64::INFINITY => x.abs()?.extreme(name, Fold::Max, &folded),
+            f64::NEG_INFINITY => x.abs()?.extreme(name, Fold::Min, &folded),
+            _ => x.abs()?.power(name, p)?.sum_over(&folded)?.power(name, 1.0 / p),
         }
     }
 
@@ -65,7 +66,7 @@ impl Tensor {
             return self.sum_over(&folded)?.log();
         }
         // The result is the same for any finite shift, so no gradient needs to pass through it.
-        let largest = self.untracked().extreme(name, Fold::Max, &folded.keeping())?;
+        let largest = self.untracked().extreme(name, Fold::Max, &folded.keeping())?.widened()?;
         let shift = largest.is_finite()?.if_else(&largest, 0)?;
         let total = (self - &shift)?.exp()?.sum_over(&folded)?;
         total.log()? + shift.reshape(total.shape())

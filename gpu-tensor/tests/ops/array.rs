@@ -1,6 +1,7 @@
 //! Tensors' values on the host: placing them on a device in various ways, and comparing them.
 
 use gpu_tensor::{DType, Device, Element, Result, Tensor};
+use half::bf16;
 
 #[derive(Clone, Debug)]
 pub struct Array {
@@ -48,7 +49,7 @@ impl Array {
             DType::U8 => widened::<u8>(tensor, f64::from),
             DType::I32 => widened::<i32>(tensor, f64::from),
             DType::I64 => widened::<i64>(tensor, |value| value as f64),
-            DType::F32 => widened::<f32>(tensor, f64::from),
+            DType::Bf16 | DType::F32 => widened::<f32>(tensor, f64::from),
             _ => tensor.to_vec(),
         }?;
         Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), values })
@@ -68,6 +69,15 @@ impl Array {
             DType::U8 => narrowed(self, device, |value| value as u8),
             DType::I32 => narrowed(self, device, |value| value as i32),
             DType::I64 => narrowed(self, device, |value| value as i64),
+            DType::Bf16 => {
+                let halves = self.values.iter().map(|&value| bf16::from_f64(value).to_le_bytes());
+                Tensor::from_bytes(
+                    &halves.flatten().collect::<Vec<_>>(),
+                    self.dtype,
+                    &self.shape,
+                    device,
+                )
+            }
             DType::F32 => narrowed(self, device, |value| value as f32),
             _ => narrowed(self, device, |value| value),
         }
@@ -107,6 +117,20 @@ impl Array {
                     .permute(&order)
             }
         }
+    }
+
+    /// `f32` rounded to `bf16`. Other types stay.
+    pub fn halved(&self) -> Self {
+        if self.dtype != DType::F32 {
+            return self.clone();
+        }
+        Self::from_fn(DType::Bf16, &self.shape, |i| bf16::from_f64(self.values[i]).to_f64())
+    }
+
+    /// `bf16` as `f32`. Other types stay.
+    pub fn widened(&self) -> Self {
+        let dtype = if self.dtype == DType::Bf16 { DType::F32 } else { self.dtype };
+        Self { dtype, ..self.clone() }
     }
 
     /// The values that [`View::Broadcast`] shows.

@@ -22,7 +22,7 @@ fn values_and_gradients_match_pytorch() {
 }
 
 /// Compares `case` in `view` on the device with the same values in `plain` on the reference.
-fn compare(
+pub fn compare(
     bench: &Bench<'_>,
     case: &Case,
     [view, plain]: [View; 2],

@@ -1,5 +1,7 @@
 //! Cases at sizes and strides that reach each path of the CUDA back end.
 
+use std::convert::identity;
+
 use gpu_tensor::DType::{self, Bool, F32, F64, I32, I64, U8};
 use gpu_tensor::fused::{cross_entropy, linear};
 use gpu_tensor::{Device, DeviceBuilder, Precision, Result, Tensor, full_precision};
@@ -13,19 +15,19 @@ use crate::table::{Outputs, lstm};
 
 /// Random values, which are only drawn when the case runs.
 #[derive(Clone)]
-struct Input {
+pub struct Input {
     dtype: DType,
     shape: Vec<usize>,
     /// Whole numbers below this, or else real ones in `(-1, 1)`.
     below: Option<u64>,
 }
 
-fn real(dtype: DType, shape: &[usize]) -> Input {
+pub fn real(dtype: DType, shape: &[usize]) -> Input {
     Input { dtype, shape: shape.to_vec(), below: None }
 }
 
 /// Small whole numbers add up exactly in any order, so one term missed in millions shows.
-fn whole(dtype: DType, shape: &[usize], below: usize) -> Input {
+pub fn whole(dtype: DType, shape: &[usize], below: usize) -> Input {
     Input { below: Some(below as u64), ..real(dtype, shape) }
 }
 
@@ -34,14 +36,20 @@ impl Input {
         Array::from_fn(self.dtype, &self.shape, |_| {
             state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             let bits = state >> 40;
-            self.below.map_or(bits as f64 / f64::from(1 << 23) - 1.0, |below| (bits % below) as f64)
+            let real = bits as f64 / f64::from(1 << 23) - 1.0;
+            let real =
+                if self.dtype == DType::Bf16 { half::bf16::from_f64(real).into() } else { real };
+            self.below.map_or(real, |below| (bits % below) as f64)
         })
     }
 }
 
 type Function = Box<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>> + Sync>;
 
-struct Large {
+/// Changes an input or a result.
+type Convert = fn(Array) -> Array;
+
+pub struct Large {
     name: &'static str,
     inputs: Vec<Input>,
     function: Function,
@@ -51,13 +59,18 @@ struct Large {
 }
 
 impl Large {
-    fn view(&mut self, view: View) -> &mut Self {
+    pub fn view(&mut self, view: View) -> &mut Self {
         self.view = view;
         self
     }
 
-    fn differentiated(&mut self) -> &mut Self {
+    pub fn differentiated(&mut self) -> &mut Self {
         self.order = Order::First;
+        self
+    }
+
+    pub fn within(&mut self, tolerance: Tolerance) -> &mut Self {
+        self.tolerance = tolerance;
         self
     }
 
@@ -67,9 +80,10 @@ impl Large {
         self
     }
 
-    fn evaluate(&self, device: &Device) -> Result<Vec<Array>> {
+    /// `convert` changes each input once it is drawn.
+    fn evaluate(&self, device: &Device, convert: Convert) -> Result<Vec<Array>> {
         let inputs: Vec<_> =
-            self.inputs.iter().zip(1..).map(|(input, seed)| input.draw(seed)).collect();
+            self.inputs.iter().zip(1..).map(|(input, seed)| convert(input.draw(seed))).collect();
         let results =
             Derivatives::new(&self.function, &inputs, None, self.view, self.order, device)?;
         results.into_list().iter().map(Array::read).collect()
@@ -77,10 +91,10 @@ impl Large {
 }
 
 #[derive(Default)]
-struct Cases(Vec<Large>);
+pub struct Cases(Vec<Large>);
 
 impl Cases {
-    fn add<T: Outputs>(
+    pub fn add<T: Outputs>(
         &mut self,
         name: &'static str,
         inputs: &[Input],
@@ -91,20 +105,32 @@ impl Cases {
         self.0.push_mut(Large { name, inputs, function, view: Plain, order, tolerance: SameBits })
     }
 
-    fn of(families: &[fn(&mut Self)]) -> Self {
+    pub fn of(families: &[fn(&mut Self)]) -> Self {
         let mut cases = Self::default();
         families.iter().for_each(|family| family(&mut cases));
         cases
     }
 
     /// `tolerance` overrides the cases' own.
-    fn compare(&self, devices: [DeviceBuilder; 2], tolerance: Option<Tolerance>) {
+    pub fn compare(&self, devices: [DeviceBuilder; 2], tolerance: Option<Tolerance>) {
+        self.compare_as(devices, tolerance, identity);
+    }
+
+    /// `convert` changes the inputs of the reference, and the results of the device under test.
+    pub fn compare_as(
+        &self,
+        devices: [DeviceBuilder; 2],
+        tolerance: Option<Tolerance>,
+        convert: Convert,
+    ) {
         run(&self.0, devices, |bench, case| {
             let shapes: Vec<_> = case.inputs.iter().take(2).map(|input| &input.shape).collect();
             let name = format!("{} {} {shapes:?} {:?}", case.name, case.inputs[0].dtype, case.view);
             bench.check(&name, || {
-                let (got, expected) =
-                    (case.evaluate(&bench.device)?, case.evaluate(&bench.reference)?);
+                let got = Vec::from_iter(
+                    case.evaluate(&bench.device, identity)?.into_iter().map(convert),
+                );
+                let expected = case.evaluate(&bench.reference, convert)?;
                 Ok(differences(&got, &expected, tolerance.unwrap_or(case.tolerance)))
             });
         });

@@ -4,6 +4,8 @@
 //! test in `checks.rs` then covers it. `OP_CASES=text` runs only the cases whose names hold `text`.
 
 mod array;
+mod bf16;
+mod bf16_large;
 mod case;
 mod checks;
 mod cost;

@@ -82,7 +82,7 @@ impl Pairs {
     }
 }
 
-pub(super) fn gather<T: Number>(workers: &Workers, indexed: &Indexed<'_>) {
+pub(super) fn gather<T: Copy>(workers: &Workers, indexed: &Indexed<'_>) {
     let pairs = Pairs::new(indexed.sparse, indexed.dense, indexed.index, indexed.axis);
     workers.ranges(pairs.axes.len(), COST, |range| {
         // SAFETY: both are elements of their operands, and each dense one is in one range only.

@@ -2,6 +2,8 @@
 
 use std::slice;
 
+use half::bf16;
+
 use super::memory::pointer;
 use super::number::{Float, Number, with_float, with_number};
 use super::simd::vectorised;
@@ -28,7 +30,7 @@ impl Call {
     }
 
     #[inline(always)]
-    fn apply<A: Number, R: Number>(&self, function: impl Fn(A, A, A) -> R) {
+    fn apply<A: Copy, R>(&self, function: impl Fn(A, A, A) -> R) {
         let len = self.len;
         vectorised(
             #[inline(always)]
@@ -97,6 +99,8 @@ pub(super) fn kernel_of(code: &Code, Instruction { operation, dtype }: Instructi
 
 fn cast(from: DType, to: DType) -> Kernel {
     match to {
+        DType::Bf16 => kernel!(f32, |a| bf16::from_f32(a)),
+        _ if from == DType::Bf16 => kernel!(bf16, |a| a.to_f32()),
         DType::Bool => with_number!(from, A => kernel!(A, |a| u8::from(a != A::ZERO))),
         _ => with_number!(from, A => with_number!(to, R => kernel!(A, |a| a as R))),
     }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::instructions::Call;
 use super::memory::pointer;
-use super::number::{Number, with_number};
+use super::number::{Number, with_bits};
 use super::plan::{Access, Plan};
 
 /// The most elements evaluated at once: enough to hide the cost of calling a kernel, and few
@@ -64,7 +64,7 @@ impl<'a> Machine<'a> {
             let slot = machine.slot(register);
             machine.addresses[register] = slot;
             if let Some(bits) = value.constant {
-                with_number!(value.dtype, T => {
+                with_bits!(value.dtype, T => {
                     let constant: T = bytemuck::cast_slice(&[bits])[0];
                     // SAFETY: a slot holds a block of any type, and this machine has borrowed it.
                     unsafe { slice::from_raw_parts_mut(pointer(slot), capacity) }.fill(constant);
@@ -99,7 +99,7 @@ impl<'a> Machine<'a> {
                 if load.access == Access::Position {
                     input.positions(block.clone(), slice::from_raw_parts_mut(pointer(slot), len));
                 } else if borrowed.is_none() {
-                    with_number!(plan.values[load.register].dtype, T => {
+                    with_bits!(plan.values[load.register].dtype, T => {
                         input.read::<T>(block.clone(), slice::from_raw_parts_mut(pointer(slot), len));
                     });
                 }
@@ -116,7 +116,7 @@ impl<'a> Machine<'a> {
             for (result, output) in stores() {
                 let from = self.addresses[result];
                 if output.in_place(&block) != Some(from) {
-                    with_number!(plan.values[result].dtype, T => output.write::<T>(block.clone(), from));
+                    with_bits!(plan.values[result].dtype, T => output.write::<T>(block.clone(), from));
                 }
             }
         }

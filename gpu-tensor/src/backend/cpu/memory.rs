@@ -8,7 +8,10 @@ pub(super) fn pointer<T>(address: u64) -> *mut T {
 }
 
 fn whole<T: Number>(operand: &Operand) -> *mut [T] {
-    assert!(operand.dtype.arithmetic() == T::DTYPE && operand.layout.is_contiguous());
+    let Operand { dtype, layout, .. } = operand;
+    assert!(
+        dtype.arithmetic() == T::DTYPE && dtype.size() == size_of::<T>() && layout.is_contiguous()
+    );
     std::ptr::slice_from_raw_parts_mut(pointer(operand.address()), operand.layout.len())
 }
 

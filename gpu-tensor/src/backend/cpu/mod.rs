@@ -20,6 +20,7 @@ mod pooling;
 mod reduce;
 mod rows;
 mod simd;
+mod staged;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -27,14 +28,16 @@ mod workers;
 
 use super::convolution::{Convolution, ConvolutionOperands};
 use super::pooling::Pool;
+use super::widened::Widened;
 use super::{
     Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
 };
+use crate::dtype::DType;
 use crate::error::Result;
 pub(super) use convolution::needs as convolution_needs;
 pub use custom::CpuCall;
 use machine::Machines;
-use number::{with_float, with_number};
+use number::{with_bits, with_float, with_number};
 use plan::Plan;
 use workers::Workers;
 
@@ -98,22 +101,31 @@ impl Backend for Cpu {
     }
 
     fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()> {
+        if matmul.a.dtype == DType::Bf16 {
+            return staged::matmul(self, matmul);
+        }
         with_float!(matmul.output.dtype, T => matmul::run::<T>(&self.workers, matmul));
         self.launched()
     }
 
     fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()> {
+        if convolution.dtype == DType::Bf16 {
+            return Widened::for_cpu(convolution).convolve(self, on, Self::convolve);
+        }
         super::unfolded::convolve(self, convolution, on)
     }
 
     fn pool(&mut self, pool: &Pool<'_>) -> Result<()> {
+        if pool.x.dtype == DType::Bf16 {
+            return staged::pool(self, pool);
+        }
         with_float!(pool.x.dtype, T => pooling::run::<T>(&self.workers, pool));
         self.launched()
     }
 
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {
         self.check_indices(indexed);
-        with_number!(indexed.dense.dtype, T => indexed::gather::<T>(&self.workers, indexed));
+        with_bits!(indexed.dense.dtype, T => indexed::gather::<T>(&self.workers, indexed));
         self.launched()
     }
 
@@ -124,6 +136,9 @@ impl Backend for Cpu {
     }
 
     fn softmax(&mut self, rows: &Rows<'_>, log: bool) -> Result<()> {
+        if rows.input.dtype == DType::Bf16 {
+            return staged::softmax(self, rows, log);
+        }
         with_float!(rows.input.dtype, T => rows::softmax::<T>(&self.workers, rows, log));
         self.launched()
     }
@@ -135,6 +150,9 @@ impl Backend for Cpu {
 
     fn cross_entropy(&mut self, cross_entropy: &CrossEntropy<'_>) -> Result<()> {
         let CrossEntropy { logits, targets, ignored, check, .. } = *cross_entropy;
+        if logits.dtype == DType::Bf16 {
+            return staged::cross_entropy(self, cross_entropy);
+        }
         let classes = logits.shape()[1];
         self.check(check, classes, || indexed::first_out_of_range(targets, classes, ignored));
         with_float!(logits.dtype, T => rows::cross_entropy::<T>(&self.workers, cross_entropy));

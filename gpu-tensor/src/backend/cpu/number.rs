@@ -6,11 +6,20 @@ use super::math;
 use crate::backend::philox;
 use crate::dtype::DType;
 
-/// Evaluates `$body` with `$T` as the type that holds `$dtype`.
+/// Evaluates `$body` with `$T` as a type of the size of `$dtype`, to move elements in.
+macro_rules! with_bits {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::backend::cpu::number::with_type!($dtype, $T => $body;
+            Bool | U8: u8, Bf16: u16, I32 | F32: u32, I64 | F64: u64)
+    };
+}
+
+/// Evaluates `$body` with `$T` as the type that holds `$dtype`, to compute in.
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::backend::cpu::number::with_type!($dtype, $T => $body;
-            Bool | U8: u8, I32: i32, I64: i64, F32: f32, F64: f64)
+            Bool | U8: u8, I32: i32, I64: i64, F32: f32, F64: f64;
+            $crate::dtype::DType::Bf16 => unreachable!("bf16 is widened before any arithmetic"))
     };
 }
 
@@ -33,7 +42,7 @@ macro_rules! with_type {
         }
     };
 }
-pub(super) use {with_float, with_number, with_type};
+pub(super) use {with_bits, with_float, with_number, with_type};
 
 /// Arithmetic that never panics: integers wrap.
 pub(super) trait Number: Pod + PartialOrd + Send + Sync {

@@ -202,6 +202,7 @@ fn first_element(input: &Stream) -> u64 {
     unsafe {
         match input.element_size {
             1 => pointer::<u8>(input.address).read().into(),
+            2 => pointer::<u16>(input.address).read().into(),
             4 => pointer::<u32>(input.address).read().into(),
             _ => pointer::<u64>(input.address).read(),
         }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use smallvec::smallvec;
 
 use super::memory::pointer;
-use super::number::Number;
 use super::simd::vectorised;
 use crate::backend::Operand;
 use crate::layout::Dims;
@@ -176,7 +175,7 @@ impl Stream {
     ///
     /// The operand must be live and hold `T`, `range` must lie within it, and nothing may be
     /// writing those elements.
-    pub unsafe fn read<T: Number>(&self, range: Range<usize>, buffer: &mut [T]) {
+    pub unsafe fn read<T: Copy>(&self, range: Range<usize>, buffer: &mut [T]) {
         let first = pointer::<T>(self.address);
         // SAFETY: every offset of a run is that of an element in `range`.
         let at = move |offset| unsafe { *first.add(offset) };
@@ -221,7 +220,7 @@ impl Stream {
     ///
     /// As for [`Stream::read`], and nothing else may be reading them either. `from` must hold
     /// that many other elements.
-    pub unsafe fn write<T: Number>(&self, range: Range<usize>, from: u64) {
+    pub unsafe fn write<T: Copy>(&self, range: Range<usize>, from: u64) {
         let (mut from, (_, stride)) = (pointer::<T>(from), self.run());
         // SAFETY: every offset of a run is that of an element in `range`.
         for_each_run(&self.sizes, [&self.strides], range, |[offset], len| unsafe {

@@ -63,6 +63,7 @@ fn fold(cpu: &mut Cpu, fold: Fold, input: &Operand, kept: usize, along_memory: b
     let program = &Program::identity([DType::F32]);
     let (inputs, outputs) = (std::slice::from_ref(input), std::slice::from_ref(&output.operand));
     cpu.reduce(&Reduce {
+        in_eights: false,
         program,
         fold,
         shape: input.shape(),

@@ -10,7 +10,7 @@ use crate::backend::Fold;
 use crate::backend::program::{Code, Instruction, Operation};
 use crate::dtype::{DType, Scalar};
 
-/// How a thread's four elements of an operand lie: see the kernels' `group.cuh`.
+/// How a thread's elements of an operand lie: see the kernels' `group.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Access {
     Strided,
@@ -30,6 +30,8 @@ pub(super) enum Skeleton {
 pub(super) struct Variant {
     pub skeleton: Skeleton,
     pub index: IndexType,
+    /// The elements that a thread takes at a time.
+    pub group: usize,
     pub neighbours: bool,
     /// For the inputs, and then a map's outputs. There is at least one.
     pub accesses: SmallVec<[Access; 24]>,
@@ -40,6 +42,7 @@ pub(super) fn c_type(dtype: DType) -> &'static str {
         DType::Bool | DType::U8 => "u8",
         DType::I32 => "i32",
         DType::I64 => "i64",
+        DType::Bf16 => "bf16",
         DType::F32 => "f32",
         DType::F64 => "f64",
     }
@@ -57,11 +60,12 @@ impl Generated<'_> {
     }
 
     fn write_constants(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let Variant { skeleton, index, neighbours, accesses } = self.variant;
+        let Variant { skeleton, index, group, neighbours, accesses } = self.variant;
         let is_scalar =
             |instruction: &&Instruction| matches!(instruction.operation, Operation::Scalar(_));
         let scalars = self.code.instructions.iter().filter(is_scalar).count() + 1;
         writeln!(f, "typedef {} Index;\nconstexpr bool NEIGHBOURS = {neighbours};", index.name())?;
+        writeln!(f, "constexpr int GROUP = {group};")?;
         writeln!(f, "constexpr int OPERANDS = {}, SCALARS = {scalars};", accesses.len())?;
         match *skeleton {
             Skeleton::Map { rank } => writeln!(f, "constexpr int RANK = {rank};"),

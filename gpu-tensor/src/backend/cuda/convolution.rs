@@ -3,12 +3,12 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use cuda_sys::Element;
 use cuda_sys::cudnn::{self, Handle, Plan, Tensor4};
 use rustc_hash::FxHashMap;
 
-use super::{Cuda, Queue, narrow_conv};
+use super::{Cuda, Queue, element, narrow_conv};
 use crate::backend::convolution::{Convolution, ConvolutionOperands, Needs, Pass};
+use crate::backend::widened::Widened;
 use crate::backend::{Backend, Operand, unfolded};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -34,10 +34,16 @@ pub(crate) fn needs(convolution: &Convolution) -> Needs {
     let extra = operands.saturating_mul(4).clamp(1 << 20, MAX_EXTRA_BYTES);
     let copies = if is_rearranged(convolution) { operands } else { 0 };
     let scratch_bytes = (copies + extra).min(MAX_SCRATCH_BYTES);
-    Needs {
-        scratch_bytes: scratch_bytes.max(unfolded::least_scratch(convolution)),
-        takes_bias: false,
+    Needs { scratch_bytes: scratch_bytes.max(least_scratch(convolution)), takes_bias: false }
+}
+
+/// What it takes to do without cuDNN.
+fn least_scratch(convolution: &Convolution) -> usize {
+    if convolution.dtype != DType::Bf16 {
+        return unfolded::least_scratch(convolution);
     }
+    let widened = Widened::new(convolution, 0);
+    widened.bytes() + unfolded::least_scratch(&widened.part)
 }
 
 /// Whether one matrix product and a fold beat cuDNN. Without tensor cores its input gradient works
@@ -141,6 +147,12 @@ impl Cuda {
         if !suits_products(convolution) && self.convolve_by_cudnn(convolution, operands)? {
             return Ok(());
         }
+        if convolution.dtype == DType::Bf16 {
+            let spare_bytes = operands.scratch.layout.len() - least_scratch(convolution);
+            let widened = Widened::new(convolution, spare_bytes / 4);
+            return widened
+                .convolve(self, operands, |cuda, part, on| unfolded::convolve(cuda, part, on));
+        }
         unfolded::convolve(self, convolution, operands)
     }
 
@@ -154,16 +166,18 @@ impl Cuda {
         let (batch, step) = (x.shape()[0], images_at_once(convolution));
 
         // Later parts of a weight gradient go to the start of the scratch, and are added from there.
-        let sums_parts = convolution.pass == Pass::WeightGradient && step < batch;
-        let partial = Operand { base: scratch.base, ..w.clone() };
+        // So does the first in `bf16`, since cuDNN writes the type that it reads.
+        let (dtype, widens) = (convolution.dtype, w.dtype != convolution.dtype);
+        let stages = convolution.pass == Pass::WeightGradient && (widens || step < batch);
+        let partial = Operand { base: scratch.base, dtype, layout: w.layout.clone() };
         let reserved =
-            if sums_parts { (w.layout.len() * w.dtype.size()).next_multiple_of(256) } else { 0 };
+            if stages { (w.layout.len() * dtype.size()).next_multiple_of(256) } else { 0 };
         let (workspace, limit) = (scratch.base + reserved as u64, scratch.layout.len() - reserved);
 
         for start in (0..batch).step_by(step) {
             let part = |whole: &Layout| whole.narrow(0, start, step.min(batch - start));
-            let is_added = sums_parts && start > 0;
-            let tensors = [&x.view(part), if is_added { &partial } else { w }, &y.view(part)];
+            let is_staged = stages && (widens || start > 0);
+            let tensors = [&x.view(part), if is_staged { &partial } else { w }, &y.view(part)];
             let key = describe(convolution, tensors, limit);
             let Some(Planned { name, plan, handle }) = self.cudnn.plan(&mut self.queue, key)?
             else {
@@ -174,8 +188,10 @@ impl Cuda {
             // which the engine vouches for.
             let call = move |_: &_| unsafe { handle.run(&plan, x_at, w_at, y_at, workspace) };
             self.queue.call(name, &[x_at, w_at, y_at, workspace], convolution.flops(), call)?;
-            if is_added {
-                <dyn Backend>::add(self, &partial, w)?;
+            match (is_staged, start) {
+                (true, 0) => <dyn Backend>::copy(self, &partial, w)?,
+                (true, _) => <dyn Backend>::add(self, &partial, w)?,
+                (false, _) => {}
             }
         }
         Ok(true)
@@ -200,7 +216,7 @@ fn describe(
             Pass::InputGradient => cudnn::Pass::InputGradient,
             Pass::WeightGradient => cudnn::Pass::WeightGradient,
         },
-        element: if convolution.dtype == DType::F64 { Element::F64 } else { Element::F32 },
+        element: element(convolution.dtype),
         tf32: convolution.tf32,
         x,
         w,

@@ -9,21 +9,26 @@ use super::{Cuda, WORKSPACE_BYTES};
 use crate::backend::axes::Axes;
 use crate::backend::program::{Operation, Program};
 use crate::backend::{Map, Operand, Reduce};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::layout::Layout;
 
 const THREADS: usize = 256;
-/// The elements that a thread takes at a time.
+/// The elements that a thread takes at a time: 16 bytes of `f32`, or of `bf16`.
 const GROUP: usize = 4;
+const BF16_GROUP: usize = 8;
+/// A smaller map gains more from twice the threads than from the wider group.
+const LARGE_MAP: usize = 1 << 18;
 /// About as many blocks as keep a large card busy. It is not read from the card, so that sums come
 /// out the same on every one.
 const BUSY_BLOCKS: usize = 1024;
 
-/// How each operand lies for a thread that takes four neighbours of the innermost of `inner`.
+/// How each operand lies for a thread that takes `group` neighbours of the innermost of `inner`.
 fn accesses<'a>(
     operands: impl Iterator<Item = &'a Operand>,
     inner: &Axes,
     outer: Option<&Axes>,
+    group: usize,
 ) -> SmallVec<[Access; 24]> {
     let access = |(index, operand): (usize, &Operand)| {
         let Some((&step, rest)) = inner.strides[index].split_last() else { return Access::Strided };
@@ -31,8 +36,8 @@ fn accesses<'a>(
             rest.iter().chain(outer.into_iter().flat_map(|outer| &outer.strides[index]));
         match step {
             0 => Access::Repeated,
-            1 if operand.layout.offset.is_multiple_of(GROUP)
-                && others.all(|stride| stride.is_multiple_of(GROUP)) =>
+            1 if operand.layout.offset.is_multiple_of(group)
+                && others.all(|stride| stride.is_multiple_of(group)) =>
             {
                 Access::Packed
             }
@@ -50,8 +55,12 @@ fn scattered_accesses(axes: &Axes) -> SmallVec<[Access; 24]> {
     axes.strides.iter().map(|strides| access(strides)).collect()
 }
 
-fn comes_in_groups(axes: &Axes) -> bool {
-    axes.sizes[axes.rank() - 1].is_multiple_of(GROUP)
+fn comes_in_groups(axes: &Axes, group: usize) -> bool {
+    axes.sizes[axes.rank() - 1].is_multiple_of(group)
+}
+
+fn group_of(reduce: &Reduce<'_>) -> usize {
+    if reduce.in_eights { BF16_GROUP } else { GROUP }
 }
 
 /// The `address` and `scalars` of a generated kernel.
@@ -95,15 +104,15 @@ struct Dealing {
 }
 
 impl Dealing {
-    fn new(results: usize, terms: usize, along_memory: bool) -> Self {
+    fn new(results: usize, terms: usize, along_memory: bool, group: usize) -> Self {
         let (lanes, results_per_slot, terms_per_turn) = if along_memory {
-            let groups = terms.div_ceil(GROUP).next_power_of_two();
-            ((groups / 4).max(groups.min(8)).min(THREADS), 1, GROUP)
+            let groups = terms.div_ceil(group).next_power_of_two();
+            ((groups / 4).max(groups.min(8)).min(THREADS), 1, group)
         } else {
             // Long runs of memory suit a large input, and many lanes a small one.
             let widest = if results * terms >= 1 << 22 { 32 } else { 8 };
-            let slots = results.div_ceil(GROUP).next_power_of_two().min(widest);
-            ((THREADS / slots).min(terms.div_ceil(4).next_power_of_two()), GROUP, 1)
+            let slots = results.div_ceil(group).next_power_of_two().min(widest);
+            ((THREADS / slots).min(terms.div_ceil(4).next_power_of_two()), group, 1)
         };
         let blocks = results.div_ceil(THREADS / lanes * results_per_slot);
         let turns = terms / (lanes * terms_per_turn);
@@ -114,19 +123,26 @@ impl Dealing {
 pub(super) fn map_variant(map: &Map<'_>, axes: &Axes) -> Variant {
     let operands = || map.inputs.iter().chain(map.outputs);
     let index = IndexType::for_operands(axes.len(), operands());
-    let grouped = comes_in_groups(axes).then(|| accesses(operands(), axes, None));
-    let grouped = grouped
-        .filter(|all| all[map.inputs.len()..].iter().all(|&access| access == Access::Packed));
+    let in_groups = |group| {
+        let all = comes_in_groups(axes, group).then(|| accesses(operands(), axes, None, group));
+        all.filter(|all| all[map.inputs.len()..].iter().all(|&access| access == Access::Packed))
+    };
+    let grouped = in_groups(GROUP);
     let neighbours = grouped.is_some();
+    let widens = neighbours
+        && axes.len() >= LARGE_MAP
+        && operands().any(|operand| operand.dtype == DType::Bf16)
+        && in_groups(BF16_GROUP) == grouped;
+    let group = if widens { BF16_GROUP } else { GROUP };
     let accesses = grouped.unwrap_or_else(|| scattered_accesses(axes));
-    Variant { skeleton: Skeleton::Map { rank: axes.rank() }, index, neighbours, accesses }
+    Variant { skeleton: Skeleton::Map { rank: axes.rank() }, index, group, neighbours, accesses }
 }
 
 impl Cuda {
     pub(super) fn launch_map(&mut self, map: &Map<'_>) -> Result<()> {
         let (axes, operands) = (map.axes(), || map.inputs.iter().chain(map.outputs));
         let variant = map_variant(map, &axes);
-        let index = variant.index;
+        let Variant { index, group, .. } = variant;
 
         let mut arguments = Arguments::default();
         arguments.words([if map.unless_faulted { self.fault.address() } else { 0 }]);
@@ -137,7 +153,7 @@ impl Cuda {
         unsafe {
             self.queue.launch(
                 function,
-                Grid::new(axes.len().div_ceil(THREADS * GROUP), THREADS),
+                Grid::new(axes.len().div_ceil(THREADS * group), THREADS),
                 &mut arguments,
             )
         }
@@ -146,7 +162,7 @@ impl Cuda {
     pub(super) fn launch_reduce(&mut self, reduce: &Reduce<'_>) -> Result<()> {
         let (kept, folded) = reduce.shape.split_at(reduce.kept);
         let (results, terms) = (kept.iter().product(), folded.iter().product());
-        let mut dealing = Dealing::new(results, terms, reduce.along_memory);
+        let mut dealing = Dealing::new(results, terms, reduce.along_memory, group_of(reduce));
         let dtype = reduce.outputs[0].dtype;
         let room = (WORKSPACE_BYTES / reduce.outputs.len() / dtype.size()) / 64 * 64;
         dealing.splits = dealing.splits.min(room / results).max(1);
@@ -164,10 +180,11 @@ impl Cuda {
         self.fold(&Reduce { outputs: partials, ..*reduce }, dealing)?;
         let (program, along_memory) =
             (&Program::identity(partials.iter().map(|_| dtype)), results == 1);
-        let dealing = Dealing { splits: 1, ..Dealing::new(results, dealing.splits, along_memory) };
+        let dealing = Dealing::new(results, dealing.splits, along_memory, GROUP);
+        let (shape, inputs, in_eights) = (&shape, partials, false);
         self.fold(
-            &Reduce { program, shape: &shape, kept: 1, along_memory, inputs: partials, ..*reduce },
-            dealing,
+            &Reduce { program, shape, kept: 1, along_memory, in_eights, inputs, ..*reduce },
+            Dealing { splits: 1, ..dealing },
         )
     }
 
@@ -187,9 +204,10 @@ impl Cuda {
         let (kept, folded) = reduce.axes();
         let index = IndexType::for_operands(2 * kept.len().max(folded.len()), inputs.iter());
         let (inner, outer) = if along_memory { (&folded, &kept) } else { (&kept, &folded) };
-        let neighbours = comes_in_groups(inner);
+        let group = group_of(reduce);
+        let neighbours = comes_in_groups(inner, group);
         let accesses = if neighbours {
-            accesses(inputs.iter(), inner, Some(outer))
+            accesses(inputs.iter(), inner, Some(outer), group)
         } else {
             scattered_accesses(inner)
         };
@@ -202,7 +220,7 @@ impl Cuda {
 
         let mut arguments = Arguments::default();
         push_operands(&mut arguments, &self.queue, program, inputs.iter());
-        let share = folded.len().div_ceil(dealing.splits).next_multiple_of(GROUP);
+        let share = folded.len().div_ceil(dealing.splits).next_multiple_of(group);
         arguments.words(outputs.iter().map(Operand::address));
         arguments
             .indices(index, [kept.len(), folded.len(), share, dealing.lanes])
@@ -210,7 +228,7 @@ impl Cuda {
             .loops(index, &folded);
         let function = self
             .kernels
-            .generated(&program.code, Variant { skeleton, index, neighbours, accesses })?;
+            .generated(&program.code, Variant { skeleton, index, group, neighbours, accesses })?;
         let grid =
             Grid { blocks: [dealing.blocks, dealing.splits], threads: THREADS, shared_bytes: 0 };
         // SAFETY: these are the arguments of `reduce.cu`, whose loops visit the inputs' elements,

@@ -3,12 +3,12 @@
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
+use cuda_sys::Context;
 use cuda_sys::cublaslt::{self, Handle, Matrix, Operands, Plan};
-use cuda_sys::{Context, Element};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{Cuda, WORKSPACE_BYTES};
+use super::{Cuda, WORKSPACE_BYTES, element};
 use crate::backend::program::{Binary, Operation, Program};
 use crate::backend::{Backend, Matmul, Operand};
 use crate::dtype::DType;
@@ -64,7 +64,8 @@ fn describe(operand: &Operand) -> Matrix {
 /// Into how many slices to cut the shared axis. A small result with a long shared axis has too few
 /// tiles to fill the card, and without tensor cores the library's own splitting is slow.
 fn splits(matmul: &Matmul<'_>) -> usize {
-    let (&[1, m, n], &[_, _, k], false) = (matmul.output.shape(), matmul.a.shape(), matmul.tf32)
+    let tensor_cores = matmul.tf32 || matmul.a.dtype == DType::Bf16;
+    let (&[1, m, n], &[_, _, k], false) = (matmul.output.shape(), matmul.a.shape(), tensor_cores)
     else {
         return 1;
     };
@@ -142,10 +143,7 @@ impl Cuda {
     fn call_library(&mut self, matmul: &Matmul<'_>, workspace_bytes: usize) -> Result<()> {
         let Matmul { a, b, bias, output, accumulate, tf32 } = *matmul;
         // In column-major terms, the output's transpose is that of `b` times that of `a`.
-        let (element, result) = (
-            if output.dtype == DType::F64 { Element::F64 } else { Element::F32 },
-            describe(output),
-        );
+        let result = describe(output);
         let key = cublaslt::Matmul {
             m: output.shape()[2],
             n: output.shape()[1],
@@ -155,8 +153,9 @@ impl Cuda {
             b: describe(a),
             c: result,
             d: result,
-            element,
-            tf32: tf32 && element == Element::F32,
+            element: element(a.dtype),
+            f32_result: a.dtype != output.dtype,
+            tf32: tf32 && a.dtype == DType::F32,
             bias: bias.is_some(),
             workspace_bytes,
         };

@@ -16,13 +16,14 @@ mod rows;
 #[cfg(test)]
 mod tests;
 
-use cuda_sys::{Context, DeviceBuffer, Stream};
+use cuda_sys::{Context, DeviceBuffer, Element, Stream};
 
 use super::convolution::{Convolution, ConvolutionOperands};
 use super::pooling::Pool;
 use super::{
     Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
 };
+use crate::dtype::DType;
 use crate::error::Result;
 use arguments::Arguments;
 use convolution::Cudnn;
@@ -34,6 +35,15 @@ use queue::Queue;
 
 /// What cuBLASLt and two-stage reductions work in. It is fixed, since their choices depend on it.
 pub(crate) const WORKSPACE_BYTES: usize = 16 << 20;
+
+/// A type of floats, as the libraries name it.
+fn element(dtype: DType) -> Element {
+    match dtype {
+        DType::Bf16 => Element::Bf16,
+        DType::F64 => Element::F64,
+        _ => Element::F32,
+    }
+}
 
 pub(crate) struct Cuda {
     queue: Queue,

@@ -10,16 +10,24 @@ use crate::dtype::DType;
 use crate::error::Result;
 
 const THREADS: usize = 256;
+/// The channels that a thread takes: 16 bytes of `f32`, or of `bf16`.
 const LANES: usize = 4;
+const BF16_LANES: usize = 8;
 
 impl Cuda {
     pub(super) fn launch_pool(&mut self, pool: &Pool<'_>) -> Result<()> {
         let Pool { pass, windows, x, y, taps } = *pool;
         let operands = || [x, y].into_iter().chain(taps);
         let (outer, inner) = (x.shape()[0], x.shape()[3]);
-        let packed =
-            inner % LANES == 0 && operands().all(|operand| operand.layout.offset % LANES == 0);
-        let lanes = if packed || outer % LANES == 0 { LANES } else { 1 };
+        let packs = |lanes: usize| {
+            inner % lanes == 0 && operands().all(|operand| operand.layout.offset % lanes == 0)
+        };
+        let packed = packs(LANES);
+        let lanes = match x.dtype {
+            DType::Bf16 if packs(BF16_LANES) => BF16_LANES,
+            _ if packed || outer % LANES == 0 => LANES,
+            _ => 1,
+        };
         let threads = if pass.writes_x() { x } else { y }.layout.len() / lanes;
         let largest = largest_number(&windows[0]).max(largest_number(&windows[1]));
         let index = IndexType::for_operands(largest, operands());
@@ -34,7 +42,7 @@ impl Cuda {
                 [axis.size, axis.reach(), axis.padding, axis.counts_padding.into()],
             );
         }
-        arguments.divisors(index, [if packed { inner / LANES } else { inner }]);
+        arguments.divisors(index, [if packed { inner / lanes } else { inner }]);
 
         let entry = match pass {
             PoolPass::Max => "pool_max",

@@ -11,6 +11,8 @@ use crate::dtype::DType;
 
 const FLOATS: [DType; 2] = [DType::F32, DType::F64];
 const NUMBERS: [DType; 5] = [DType::F32, DType::F64, DType::I32, DType::I64, DType::U8];
+/// The types that have no arithmetic of their own.
+const STORED: [DType; 2] = [DType::Bool, DType::Bf16];
 
 /// Those in `NVRTC_ARCHS`.
 pub(super) fn architectures() -> Vec<u32> {
@@ -29,7 +31,7 @@ pub(super) fn compile_everywhere(source: &str, options: &[&str]) {
 /// Every operation that `dtype` allows, on inputs of every type, and a cast to every type.
 fn everything(dtype: DType) -> Program {
     use {Binary::*, Unary::*};
-    let mut program = Program::identity(NUMBERS.into_iter().chain([DType::Bool]));
+    let mut program = Program::identity(NUMBERS.into_iter().chain(STORED));
     let loaded = std::mem::take(&mut program.code.results);
     let inputs: Vec<_> = loaded.iter().map(|&input| program.cast(input, dtype)).collect();
     let mut value = program.scalar(2.into(), dtype);
@@ -49,7 +51,7 @@ fn everything(dtype: DType) -> Program {
             value = program.push(Operation::Binary(op, value, input), dtype);
         }
     }
-    let position = program.push(Operation::Position(6), DType::I64);
+    let position = program.push(Operation::Position(7), DType::I64);
     let other = match dtype.is_float() {
         true => program.push(
             Operation::Uniform { position, seed: loaded[3], draw: loaded[3], lane: 1 },
@@ -58,7 +60,7 @@ fn everything(dtype: DType) -> Program {
         false => program.push(Operation::Literal(1), dtype),
     };
     let value = program.push(Operation::Select(inputs[5], value, other), dtype);
-    NUMBERS.into_iter().chain([DType::Bool]).for_each(|output| program.output(value, output));
+    NUMBERS.into_iter().chain(STORED).for_each(|output| program.output(value, output));
     program
 }
 
@@ -69,9 +71,10 @@ fn nvrtc_compiles_maps() {
         let (neighbours, index) =
             (number % 2 == 0, if number % 3 == 2 { IndexType::U64 } else { IndexType::U32 });
         let wide = if neighbours { Access::Packed } else { Access::Strided };
-        let accesses = [Access::Repeated, Access::Strided].into_iter().chain([wide; 11]).collect();
-        let variant =
-            &Variant { skeleton: Skeleton::Map { rank: number + 1 }, index, neighbours, accesses };
+        let accesses = [Access::Repeated, Access::Strided].into_iter().chain([wide; 13]).collect();
+        let (skeleton, group) =
+            (Skeleton::Map { rank: number + 1 }, if number % 4 == 0 { 8 } else { 4 });
+        let variant = &Variant { skeleton, index, group, neighbours, accesses };
         compile_everywhere(
             &Generated { code: &everything(dtype).code, variant }.to_string(),
             GENERATED_OPTIONS,
@@ -96,10 +99,9 @@ fn nvrtc_compiles_reductions() {
             [if neighbours { Access::Packed } else { Access::Strided }, Access::Repeated]
                 .into_iter()
                 .collect();
-        let (code, variant) = (
-            &Program::identity([dtype; 2]).code,
-            &Variant { skeleton, index, neighbours, accesses },
-        );
+        let (stored, group) = if number % 3 == 0 { (DType::Bf16, 8) } else { (dtype, 4) };
+        let code = &Program::identity([stored, dtype]).stored_as([dtype; 2]).code;
+        let variant = &Variant { skeleton, index, group, neighbours, accesses };
         compile_everywhere(&Generated { code, variant }.to_string(), GENERATED_OPTIONS);
     }
 }
@@ -107,13 +109,15 @@ fn nvrtc_compiles_reductions() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_pooling() {
-    for (number, (lanes, packed)) in [(4, 1), (4, 0), (1, 0), (4, 1)].into_iter().enumerate() {
-        let kernel = Written::new(gpu_kernels::POOL, "", FLOATS[number / 2])
+    let lanes = [(4, 1), (4, 0), (1, 0), (4, 1), (8, 1), (4, 1), (4, 0), (8, 1)];
+    for (number, (lanes, packed)) in lanes.into_iter().enumerate() {
+        let dtype = FLOATS.get(number / 2).copied().unwrap_or(DType::Bf16);
+        let kernel = Written::new(gpu_kernels::POOL, "", dtype)
             .index(if number % 2 == 0 { IndexType::U32 } else { IndexType::U64 })
             .constant("LANES", lanes)
             .constant("PACKED", packed)
             .constant("ADAPTIVE", number % 2)
-            .constant("WIDE_TAPS", number / 2);
+            .constant("WIDE_TAPS", number / 2 % 2);
         compile_everywhere(&kernel.to_string(), WRITTEN_OPTIONS);
     }
 }
@@ -123,7 +127,11 @@ fn nvrtc_compiles_pooling() {
 fn nvrtc_compiles_the_written_kernels() {
     // A family is compiled whole, whichever entry is asked for.
     let family = |source, dtype| Written::new(source, "", dtype);
-    let mut kernels = vec![family(gpu_kernels::CUMSUM, DType::I64)];
+    let mut kernels = vec![
+        family(gpu_kernels::CUMSUM, DType::I64),
+        family(gpu_kernels::SOFTMAX, DType::Bf16).constant("LANES", 256),
+        family(gpu_kernels::INDEXED, DType::Bf16).constant("RANK", 2),
+    ];
     for dtype in FLOATS {
         kernels.extend(
             [32, 256, 1024]

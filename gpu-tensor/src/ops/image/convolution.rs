@@ -32,11 +32,13 @@ use crate::tensor::Tensor;
 /// |---|---|
 /// | GPU, `f32` input gradient of a small convolution that halves its input or more | its unfolded windows, up to 32 MiB |
 /// | A GPU, with the [narrow kernels](crate::NarrowConv) | none |
-/// | A GPU: one group, and either TF32 with channels last in multiples of 8, or `f32` with channels first and not the weight's gradient | 4 times the operands, from 1 to 32 MiB |
+/// | A GPU: one group, and either TF32 or `bf16` with channels last in multiples of 8, or `f32` with channels first and not the weight's gradient | 4 times the operands, from 1 to 32 MiB |
 /// | A GPU, otherwise | that plus the operands, up to 256 MiB, past which the batch goes in parts |
 /// | The CPU | up to 8 MiB |
 ///
-/// Any scratch is at least one window of the input and one position of the output.
+/// Any scratch is at least one window of the input and one position of the output. In `bf16`, but
+/// for the narrow kernels, it also holds the weight and an image of each in `f32`; the CPU adds up
+/// to 8 MiB of such images.
 #[track_caller]
 pub fn conv<const N: usize>(
     input: &Tensor,
@@ -129,7 +131,7 @@ impl<const N: usize> Call<'_, N> {
         }
         for dtype in [input].into_iter().chain(bias).map(Tensor::dtype) {
             ensure!(
-                dtype == weight.dtype(),
+                dtype.widened() == weight.dtype().widened(),
                 name,
                 "the weight is {}, but the input or the bias is {dtype}",
                 weight.dtype()

@@ -12,6 +12,9 @@ use crate::backend::convolution::{Convolution, ConvolutionOperands, Needs, Pass,
 use crate::dtype::DType;
 use crate::engine::{Kernel, Output};
 use crate::error::Result;
+use crate::formula::formula;
+use crate::ops::map::Wanted;
+use crate::ops::precision::factor_type;
 use crate::storage::Tensors;
 use crate::tensor::Tensor;
 
@@ -27,6 +30,8 @@ pub(super) struct Passes {
     shapes: [[usize; 4]; 3],
     steps: [Steps; 2],
     channels_last: bool,
+    /// What every pass reads its operands as.
+    dtype: DType,
 }
 
 impl Passes {
@@ -38,7 +43,7 @@ impl Passes {
         operands: [&Tensor; 2],
     ) -> Self {
         let channels_last = operands.into_iter().any(Tensor::is_channels_last);
-        Self { name, shapes, steps, channels_last }
+        Self { name, shapes, steps, channels_last, dtype: factor_type(&operands) }
     }
 
     /// `pass` on the two tensors that it reads, plus a bias for each channel of the result.
@@ -47,7 +52,8 @@ impl Passes {
         if pass == Pass::Forward && self.takes_bias(pass, inputs) {
             return self.tracked(pass, inputs, Some(bias));
         }
-        self.tracked(pass, inputs, None)? + bias.reshape(&[bias.len(), 1, 1])?
+        let terms = [&self.tracked(pass, inputs, None)?, &bias.reshape(&[bias.len(), 1, 1])?];
+        formula!(|y, bias| y + bias).map_as(self.name, &terms, &[], Wanted::dtype(self.dtype))
     }
 
     fn tracked(self, pass: Pass, inputs: [&Tensor; 2], bias: Option<&Tensor>) -> Result<Tensor> {
@@ -103,16 +109,16 @@ impl Passes {
                 layouts[place].offset = 0;
             }
         }
-        let (Self { steps, channels_last, .. }, [x, w, y]) = (self, layouts);
-        let dtype = inputs[0].dtype();
-        let tf32 = dtype == DType::F32 && inputs[0].device().tf32();
+        let (Self { steps, channels_last, dtype, .. }, [x, w, y]) = (self, layouts);
+        let tf32 = dtype == DType::Bf16 || (dtype == DType::F32 && inputs[0].device().tf32());
         let narrow_conv = inputs[0].device().0.narrow_conv;
         Convolution { pass, dtype, tf32, narrow_conv, channels_last, x, w, y, steps }
     }
 
     /// The pass's result, and then the bias's gradient if that is asked for.
     fn launch(self, pass: Pass, inputs: [&Tensor; 2], bias: Bias<'_>) -> Result<Tensors> {
-        let (dtype, device) = (inputs[0].dtype(), inputs[0].device());
+        let (wide, device) = (self.dtype.widened(), inputs[0].device());
+        let dtype = if pass == Pass::WeightGradient { wide } else { self.dtype };
         let shape = &self.shapes[place(pass)];
         if inputs.into_iter().any(Tensor::is_empty) {
             let zeros = Tensor::zeros(shape, dtype, device)?;
@@ -120,12 +126,14 @@ impl Passes {
         }
         let mut reads = SmallVec::<[Tensor; 3]>::new();
         for input in inputs {
-            reads.push(input.arranged(self.name, self.channels_last)?);
+            reads.push(input.read_as(self.dtype)?.arranged(self.name, self.channels_last)?);
         }
         let mut outputs = SmallVec::<[Output; 2]>::new();
         outputs.push(Output { dtype, layout: dense(shape, self.channels_last) });
         match bias {
-            Bias::Added(bias) => reads.extend(bias.map(Tensor::contiguous).transpose()?),
+            Bias::Added(bias) => {
+                reads.extend(bias.map(|bias| bias.read_as(wide)?.contiguous()).transpose()?)
+            }
             Bias::Summed => outputs.push(Output::contiguous(dtype, &shape[..1])),
         }
 

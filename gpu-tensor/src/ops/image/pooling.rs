@@ -132,7 +132,7 @@ impl Pooling {
         let is_whole =
             |axis: &Windows| axis.count == 1 && axis.padding == 0 && axis.size >= axis.len;
         if self.windows.iter().all(is_whole) {
-            return x.mean(KeepDim([2, 3]));
+            return x.mean(KeepDim([2, 3]))?.to_dtype(x.dtype());
         }
         self.run(PoolPass::Average, x, None)
     }

@@ -69,6 +69,7 @@ pub(super) struct Span {
     pub steps: usize,
     pub batch: usize,
     pub hidden: usize,
+    /// Of `h` and the gates. That of `c` and of the carried gradients is this, widened.
     pub dtype: DType,
     pub masked: bool,
     pub reverse: bool,
@@ -116,7 +117,8 @@ impl Span {
                 );
                 (h, c) = (self.at(hs, step), self.cell(c_inner, c_last, step));
                 let outputs: Operands = [h.clone(), c.clone()].into_iter().chain(sums).collect();
-                let program = program.get_or_insert_with(|| self.program(&FORWARD, &inputs, None));
+                let program = program
+                    .get_or_insert_with(|| self.program(&FORWARD, [&inputs, &outputs], None));
                 launch.backend.evaluate(program, &inputs, &outputs)?;
             }
             Ok(())
@@ -149,8 +151,9 @@ impl Span {
                 let mut outputs: Operands =
                     self.by_gate(&d_sums).into_iter().chain([d_c.clone()]).collect();
                 outputs.extend(self.masked.then(|| d_carried.clone()));
-                let program = programs[usize::from(carries)]
-                    .get_or_insert_with(|| self.program(&BACKWARD, &inputs, Some(carries)));
+                let program = programs[usize::from(carries)].get_or_insert_with(|| {
+                    self.program(&BACKWARD, [&inputs, &outputs], Some(carries))
+                });
                 launch.backend.evaluate(program, &inputs, &outputs)?;
                 if step > 0 {
                     self.multiply(launch.backend, [&d_sums, weight_hh, d_carried], self.masked)?;
@@ -160,13 +163,16 @@ impl Span {
         })
     }
 
-    fn program(self, formulas: &[Formula; 2], inputs: &[Operand], switch: Option<bool>) -> Program {
-        let dtypes = inputs.iter().map(|input| input.dtype);
-        formulas[usize::from(self.masked)].program(
-            dtypes,
-            switch.map(Into::into).as_slice(),
-            self.dtype,
-        )
+    /// `operands` are the inputs and the outputs.
+    fn program(
+        self,
+        formulas: &[Formula; 2],
+        operands: [&[Operand]; 2],
+        switch: Option<bool>,
+    ) -> Program {
+        let [inputs, outputs] = operands.map(|all| all.iter().map(|operand| operand.dtype));
+        let (formula, scalars) = (&formulas[usize::from(self.masked)], switch.map(Into::into));
+        formula.program(inputs, scalars.as_slice(), self.dtype.widened()).stored_as(outputs)
     }
 
     fn multiply(

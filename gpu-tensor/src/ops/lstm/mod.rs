@@ -5,6 +5,7 @@ mod kernels;
 use smallvec::SmallVec;
 
 use super::matmul::linear;
+use super::precision::factor_type;
 use crate::autograd::{Flow, Op, Saved};
 use crate::dtype::DType;
 use crate::engine::Output;
@@ -39,7 +40,7 @@ const BIASES: [usize; 2] = [5, 6];
 ///
 /// With `reverse` it starts at the last step. Where `active`, `bool` `[steps, batch]`, is false,
 /// the state passes through unchanged. A span is evicted and rebuilt as a whole, so give a long
-/// sequence in pieces.
+/// sequence in pieces. In `bf16`, `c` is `f32`, since it is a running sum.
 #[track_caller]
 pub fn lstm_span(
     input: &Tensor,
@@ -57,27 +58,35 @@ pub fn lstm_span(
 
     let mut operands =
         inputs.iter().map(|input| input.contiguous()).collect::<Result<SmallVec<[Tensor; 8]>>>()?;
+    let saved = op.is_tracked().then(|| {
+        operands.iter().enumerate().map(|(index, input)| op.save_input(index, input)).collect()
+    });
+    for (index, operand) in operands.iter_mut().enumerate().take(BIASES[0]) {
+        let wanted = if index == C0 { dtype.widened() } else { dtype };
+        if operand.dtype() != wanted {
+            *operand = operand.to_dtype(wanted)?;
+        }
+    }
     if biases.is_none() {
         let zeros = Tensor::zeros(&[], dtype, input.device())?.expand(&[4 * hidden])?;
         operands.extend([zeros.clone(), zeros]);
     }
     operands.extend(active.cloned());
-    let shapes: [&[usize]; 4] = [
-        &[steps, batch, hidden],
-        &[batch, hidden],
-        &[steps - 1, batch, hidden],
-        &[steps, batch, 4 * hidden],
+    let outputs = [
+        Output::contiguous(dtype, &[steps, batch, hidden]),
+        Output::contiguous(dtype.widened(), &[batch, hidden]),
+        Output::contiguous(dtype.widened(), &[steps - 1, batch, hidden]),
+        Output::contiguous(dtype, &[steps, batch, 4 * hidden]),
     ];
-    let outputs = shapes.map(|shape| Output::contiguous(dtype, shape));
     let kernel = span.forward().flops(span.flops(weight_ih.shape()[1] + hidden));
     let [hs, c_last, c_inner, gates] =
         kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
 
     let mut outputs = [hs, c_last];
-    if op.is_tracked() {
+    if let Some(inputs) = saved {
         let kept = Kept {
             span,
-            inputs: (0..inputs.len()).map(|index| op.save_input(index, &operands[index])).collect(),
+            inputs,
             // One step's weight gradient reads only the state before it.
             hs: (steps > 1).then(|| op.save(&outputs[0])),
             insides: [&gates, &c_inner, &outputs[1]].map(|tensor| op.save(tensor)),
@@ -106,7 +115,7 @@ fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
     );
     inputs[X].expect_floats(NAME)?;
     check_shape(NAME, &[steps, batch, 4 * hidden])?;
-    let (dtype, gates) = (inputs[X].dtype(), 4 * hidden);
+    let (dtype, gates) = (inputs[X].dtype().widened(), 4 * hidden);
     let expected: [(&str, &[usize]); 6] = [
         ("h", &[batch, hidden]),
         ("c", &[batch, hidden]),
@@ -116,7 +125,7 @@ fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
         ("bias_hh", &[gates]),
     ];
     for ((name, shape), given) in expected.into_iter().zip(&inputs[H0..]) {
-        let fits = given.shape() == shape && given.dtype() == dtype;
+        let fits = given.shape() == shape && given.dtype().widened() == dtype;
         ensure!(
             fits,
             NAME,
@@ -128,6 +137,7 @@ fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
         let fits = active.shape() == [steps, batch] && active.dtype() == DType::Bool;
         ensure!(fits, NAME, "active must be bool [{steps}, {batch}], not {active:?}");
     }
+    let dtype = factor_type(&[inputs[X], inputs[WEIGHT_HH]]);
     Ok(Span { steps, batch, hidden, dtype, masked: active.is_some(), reverse: false, tf32: false })
 }
 
@@ -147,7 +157,8 @@ impl Kept {
         let read = self.insides.iter().chain([&self.inputs[C0], &self.inputs[WEIGHT_HH]]);
         let mut operands =
             read.map(|saved| flow.saved(saved)).collect::<Result<SmallVec<[Tensor; 8]>>>()?;
-        let weight_hh = operands[4].clone();
+        let weight_hh = operands[4].read_as(dtype)?;
+        (operands[3], operands[4]) = (operands[3].widened()?, weight_hh.clone());
         let shapes: [&[usize]; 2] = [&[steps, batch, hidden], &[batch, hidden]];
         for (output, shape) in shapes.into_iter().enumerate() {
             let zeros = || Tensor::zeros(&[], dtype, weight_hh.device())?.expand(shape);
@@ -155,9 +166,11 @@ impl Kept {
         }
         operands.extend(self.active.as_ref().map(|active| flow.saved(active)).transpose()?);
         let carried_rows = if steps > 1 || masked { batch } else { 0 };
-        let shapes: [&[usize]; 3] =
-            [&[steps, batch, 4 * hidden], &[batch, hidden], &[carried_rows, hidden]];
-        let outputs = shapes.map(|shape| Output::contiguous(dtype, shape));
+        let outputs = [
+            Output::contiguous(dtype, &[steps, batch, 4 * hidden]),
+            Output::contiguous(dtype.widened(), &[batch, hidden]),
+            Output::contiguous(dtype.widened(), &[carried_rows, hidden]),
+        ];
         let kernel = span.backward().flops(span.flops(hidden));
         let [d_gates, d_c0, d_carried] =
             kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
@@ -203,7 +216,7 @@ impl Kept {
         let active = self.active.as_ref().map(|active| flow.saved(active)).transpose()?;
         flow.add_by_composing(&self.inputs, |inputs| {
             let projected = linear(&inputs[X], &inputs[WEIGHT_IH], inputs.get(BIASES[0]))?;
-            let (mut h, mut c, mut hs) = (inputs[H0].clone(), inputs[C0].clone(), Vec::new());
+            let (mut h, mut c, mut hs) = (inputs[H0].clone(), inputs[C0].widened()?, Vec::new());
             for time in (0..self.span.steps).map(|step| self.span.time(step) as isize) {
                 let gates = (projected.select(0, time)?
                     + linear(&h, &inputs[WEIGHT_HH], inputs.get(BIASES[1])))?

@@ -48,7 +48,7 @@ fn is_possible(convolution: &Convolution) -> bool {
     let Convolution { x, w, y, steps: [down, along], .. } = convolution;
     let is_1d = [x, w, y].iter().all(|layout| layout.shape[2] == 1) && down.pad_before == 0;
     let tiles = x.shape[0] * x.shape[3].max(y.shape[3]).div_ceil(MIN_TILE);
-    convolution.dtype == DType::F32
+    convolution.dtype.widened() == DType::F32
         && !convolution.channels_last
         && is_1d
         && along.stride == 1
@@ -98,7 +98,8 @@ impl Cuda {
     fn filter(&self, convolution: &Convolution, weight_axes: [usize; 3]) -> Filter {
         let [outputs, inputs, taps] = weight_axes.map(|axis| convolution.w.shape[axis]);
         let before_ampere = self.stream().context().compute_capability().0 < 8;
-        Filter { inputs, outputs, taps, tf32: convolution.tf32 && !before_ampere, before_ampere }
+        let (dtype, tf32) = (convolution.dtype, convolution.tf32 && !before_ampere);
+        Filter { inputs, outputs, taps, dtype, tf32, before_ampere }
     }
 
     /// `weight_axes` run over the output's channels, the input's, and the taps.

@@ -8,9 +8,18 @@ use crate::fused::{ConvOptions, Padding, conv};
 use crate::{Backward, DType, Device, Precision, Result, Tensor};
 
 fn tilings([inputs, outputs, taps]: [usize; 3], before_ampere: bool) -> Vec<Tiling> {
-    let precisions: &[bool] = if before_ampere { &[false] } else { &[false, true] };
-    let filters =
-        precisions.iter().map(|&tf32| Filter { inputs, outputs, taps, tf32, before_ampere });
+    let precisions: &[_] = match before_ampere {
+        true => &[(DType::F32, false), (DType::Bf16, false)],
+        false => &[(DType::F32, false), (DType::F32, true), (DType::Bf16, true)],
+    };
+    let filters = precisions.iter().map(|&(dtype, tf32)| Filter {
+        inputs,
+        outputs,
+        taps,
+        dtype,
+        tf32,
+        before_ampere,
+    });
     filters
         .flat_map(|filter| [Tiling::for_convolving(filter), Tiling::for_correlating(filter)])
         .collect()

@@ -19,6 +19,8 @@ pub(super) struct Filter {
     pub inputs: usize,
     pub outputs: usize,
     pub taps: usize,
+    /// Of the signals in the card's memory. In shared memory they are `f32`.
+    pub dtype: DType,
     pub tf32: bool,
     pub before_ampere: bool,
 }
@@ -142,8 +144,8 @@ impl Tiling {
     }
 
     fn written(&self, source: &'static str, entry: &'static str) -> Written {
-        let Filter { inputs, outputs, taps, tf32, .. } = self.filter;
-        Written::new(source, entry, DType::F32)
+        let Filter { inputs, outputs, taps, dtype, tf32, .. } = self.filter;
+        Written::new(source, entry, dtype)
             .constant("INPUTS", inputs)
             .constant("OUTPUTS", outputs)
             .constant("TAPS", taps)

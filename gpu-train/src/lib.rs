@@ -22,8 +22,10 @@ mod checksum;
 mod error;
 pub mod formats;
 mod progress;
+mod report;
 mod training;
 
 pub use checksum::{Checksum, checksum};
 pub use error::{Error, Result};
+pub use report::MemoryReport;
 pub use training::{History, train, warm_up_and_decay};

@@ -55,3 +55,8 @@ generate cudnn cudnn.h "
     cudnnGetErrorString cudnnGetLastErrorString
     cudnnBackend(CreateDescriptor|DestroyDescriptor|SetAttribute|GetAttribute|Finalize|Execute)" \
     "cudnnDataType_t cudnnConvolutionMode_t cudnnBackend(HeurMode|NumericalNote|BehaviorNote)_t"
+
+generate nccl nccl.h "
+    ncclGetVersion ncclGetErrorString ncclGetLastError ncclGetUniqueId
+    ncclCommInitRank ncclCommGetAsyncError ncclCommAbort ncclCommDestroy
+    ncclAllReduce ncclBroadcast"

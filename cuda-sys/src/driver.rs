@@ -1,7 +1,7 @@
 //! Loading and initialising the driver, once a process.
 
 use std::ffi::c_int;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::ptr::null;
 use std::sync::LazyLock;
 
@@ -65,6 +65,16 @@ impl Driver {
         }
         Ok(())
     }
+}
+
+/// The driver's file. A missing or old driver is an error.
+pub fn driver_path() -> Result<&'static Path> {
+    Ok(&Driver::get()?.path)
+}
+
+/// The newest CUDA version that the driver supports.
+pub fn driver_version() -> Result<(u32, u32)> {
+    Ok(Driver::get()?.version)
 }
 
 /// How many GPUs the driver sees. It creates no context.

@@ -68,7 +68,7 @@ pub enum Error {
         /// The driver's explanation.
         message: String,
     },
-    /// A call to NVRTC, cuBLASLt or cuDNN failed.
+    /// A call to NVRTC, cuBLASLt, cuDNN or NCCL failed.
     #[error("{call} failed with status {code}: {message}")]
     Library {
         /// The function's name.
@@ -86,6 +86,9 @@ pub enum Error {
         /// The compiler's diagnostics.
         log: String,
     },
+    /// A collective did not end within this time.
+    #[error("the other ranks did not answer within {0:?}")]
+    TimedOut(std::time::Duration),
     /// The request is well formed, but the card or library cannot serve it.
     #[error("{0}")]
     Unsupported(String),

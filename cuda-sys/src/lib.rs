@@ -1,4 +1,4 @@
-//! The CUDA driver, NVRTC, cuBLASLt and cuDNN, loaded at run time.
+//! The CUDA driver, NVRTC, cuBLASLt, cuDNN and NCCL, loaded at run time.
 //!
 //! Building needs no toolkit, and one binary runs with or without a GPU: a missing library, symbol
 //! or card is an [`Error`] that says what was sought and where.
@@ -33,6 +33,7 @@ mod event;
 mod graph;
 mod library;
 mod module;
+pub mod nccl;
 pub mod nvrtc;
 mod search;
 #[cfg(feature = "stand-in")]
@@ -44,7 +45,7 @@ pub mod vmm;
 
 pub use buffer::DeviceBuffer;
 pub use context::{Context, MemoryInfo};
-pub use driver::device_count;
+pub use driver::{device_count, driver_path, driver_version};
 pub use element::Element;
 pub use error::{Error, Result};
 pub use event::Event;

@@ -21,7 +21,7 @@ use crate::driver::DRIVER_VARIABLE;
 use crate::library::Library;
 use crate::sys::driver::CUresult;
 
-/// The shared library. Under the name `libnvrtc.so.N` it also passes for NVRTC.
+/// The shared library. As `libnvrtc.so.N` it also passes for NVRTC, and as `libnccl.so.2` for NCCL.
 pub const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/stand-in.so"));
 
 /// Set in the child, to its temporary folder.

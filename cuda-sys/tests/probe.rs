@@ -4,11 +4,11 @@ use std::fmt::Write;
 use std::mem::offset_of;
 use std::path::Path;
 
-use cuda_sys::sys::{cublaslt, driver};
+use cuda_sys::sys::{cublaslt, driver, nccl};
 
 /// Counts of enumerators, which grow with every release. The wrappers use none of them.
 const UNSTABLE: &[&str] =
-    &["CU_DEVICE_ATTRIBUTE_MAX", "CU_JIT_NUM_OPTIONS", "CUDNN_BEHAVIOR_NOTE_TYPE_COUNT"];
+    &["CU_DEVICE_ATTRIBUTE_MAX", "CU_JIT_NUM_OPTIONS", "CUDNN_BEHAVIOR_NOTE_TYPE_COUNT", "ncclNumTypes", "ncclNumResults"];
 
 /// Structs that only the library allocates, or whose C type has no name.
 const UNSIZED: &[&str] = &[
@@ -87,6 +87,13 @@ fn cublaslt_bindings_match_the_header() {
 #[ignore = "needs the CUDA headers"]
 fn cudnn_bindings_match_the_header() {
     probe("cudnn.h", include_str!("../src/sys/cudnn.rs"), Facts::new());
+}
+
+#[test]
+#[ignore = "needs the CUDA headers"]
+fn nccl_bindings_match_the_header() {
+    let layout = layout!("ncclUniqueId", nccl::ncclUniqueId, internal);
+    probe("nccl.h", include_str!("../src/sys/nccl.rs"), layout);
 }
 
 /// Compiles a static assertion for each layout, and for each constant and function in `bindings`.

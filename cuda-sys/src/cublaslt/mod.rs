@@ -7,6 +7,7 @@ mod descriptor;
 mod matmul;
 
 use std::ffi::c_void;
+use std::path::{Path, PathBuf};
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Mutex, PoisonError};
 
@@ -26,6 +27,7 @@ const WORKSPACE_ALIGNMENT: u32 = 256;
 #[derive(Debug)]
 pub struct Handle {
     api: Api,
+    path: PathBuf,
     context: Context,
     raw: Shared<sys::cublasLtHandle_t>,
 }
@@ -67,20 +69,26 @@ impl Handle {
     /// Loads a cuBLASLt that suits the driver and the card.
     pub fn new(context: &Context) -> Result<Self> {
         let files = search::MAJORS.map(|major| format!("libcublasLt.so.{major}"));
-        let api = search::find("cuBLASLt", &files, |library| {
+        let (api, path) = search::find("cuBLASLt", &files, |library| {
             let api = Api::load(library)?;
-            context.require_major(api.version().0).map(|()| api)
+            context.require_major(api.version().0)?;
+Ok((api, library.path_of("cublasLtGetVersion")))
         })?;
         let mut raw = null_mut();
         context.make_current()?;
         // SAFETY: the result goes to a local.
         unsafe { call!(api, cublasLtCreate(&mut raw)) }?;
-        Ok(Self { api, context: context.clone(), raw: Shared(raw) })
+        Ok(Self { api, path, context: context.clone(), raw: Shared(raw) })
     }
 
     /// The library's major, minor and patch version.
     pub fn version(&self) -> (u32, u32, u32) {
         self.api.version()
+    }
+
+    /// The library's file.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     /// Takes the heuristic's first kernel among those that sum at full precision.

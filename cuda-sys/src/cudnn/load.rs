@@ -16,7 +16,7 @@ use crate::{Error, Result, search};
 const PARTS: [&str; 4] = ["graph", "heuristic", "engines_precompiled", "engines_runtime_compiled"];
 
 /// Loads the first whole copy, if it was built for a CUDA major version that passes `check`.
-pub(super) fn load(check: impl Fn(u32) -> Result<()>) -> Result<Api> {
+pub(super) fn load(check: impl Fn(u32) -> Result<()>) -> Result<(Api, PathBuf)> {
     search::find("cuDNN 9", &["libcudnn.so.9".into()], |shim| {
         let api = Api::load(shim)?;
         let path = shim.path_of("cudnnGetVersion");
@@ -47,7 +47,7 @@ pub(super) fn load(check: impl Fn(u32) -> Result<()>) -> Result<Api> {
                 let _ = open(&part);
             }
         }
-        Ok(api)
+        Ok((api, path))
     })
 }
 

@@ -8,6 +8,7 @@ mod descriptor;
 mod engine;
 mod load;
 
+use std::path::{Path, PathBuf};
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -30,6 +31,7 @@ pub struct Handle(Arc<Instance>);
 #[derive(Debug)]
 struct Instance {
     api: Api,
+    path: PathBuf,
     stream: Stream,
     raw: Mutex<Shared<sys::cudnnHandle_t>>,
 }
@@ -46,12 +48,12 @@ pub struct Plan {
 impl Handle {
     /// Loads a cuDNN that suits the driver and the card. Nothing else in this crate loads it.
     pub fn new(stream: &Stream) -> Result<Self> {
-        let api = load::load(|major| stream.context().require_major(major))?;
+        let (api, path) = load::load(|major| stream.context().require_major(major))?;
         stream.context().make_current()?;
         let mut raw = null_mut();
         // SAFETY: the result goes to a local.
         unsafe { call!(api, cudnnCreate(&mut raw)) }.map_err(|error| stream.explain(error))?;
-        let instance = Instance { api, stream: stream.clone(), raw: Mutex::new(Shared(raw)) };
+        let instance = Instance { api, path, stream: stream.clone(), raw: Mutex::new(Shared(raw)) };
         // SAFETY: the instance keeps the stream for as long as the handle.
         unsafe { call!(api, cudnnSetStream(raw, stream.as_raw().cast())) }?;
         Ok(Self(Arc::new(instance)))
@@ -62,6 +64,11 @@ impl Handle {
         // SAFETY: the call has no preconditions.
         let number = unsafe { (self.0.api.cudnnGetVersion)() } as u32;
         (number / 10_000, number / 100 % 100, number % 100)
+    }
+
+    /// The library's file.
+    pub fn path(&self) -> &Path {
+        &self.0.path
     }
 
     /// Takes the heuristic's first engine that is deterministic, as precise as was asked, and

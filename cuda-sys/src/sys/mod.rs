@@ -24,4 +24,5 @@ macro_rules! functions {
 pub mod cublaslt;
 pub mod cudnn;
 pub mod driver;
+pub mod nccl;
 pub mod nvrtc;

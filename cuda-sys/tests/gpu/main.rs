@@ -4,6 +4,7 @@ mod array;
 mod convolution;
 mod driver;
 mod matmul;
+mod nccl;
 
 use cuda_sys::{Context, Stream};
 

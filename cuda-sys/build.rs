@@ -18,7 +18,7 @@ fn build_stand_in() {
         .get_compiler()
         .to_command()
         .args(["-shared", "-pthread", "stand-in/driver.c", "stand-in/nvrtc.c", "stand-in/nccl.c"])
-.args(["-ldl", "-o"])
+        .args(["-ldl", "-o"])
         .arg(format!("{}/stand-in.so", variable("OUT_DIR")))
         .status();
     assert!(status.is_ok_and(|status| status.success()), "the stand-in driver did not compile");

@@ -9,6 +9,9 @@ cd "$(dirname "$0")"
 grep -q '^#define CUDA_VERSION 12000$' "$include/cuda.h" ||
     { echo "$include does not hold the CUDA 12.0 headers" >&2; exit 1; }
 
+# nccl.h declares its bfloat16 only where CUDA's exists, which is in C++.
+bf16=-D__CUDA_BF16_TYPES_EXIST__
+
 # generate MODULE HEADER "FUNCTIONS" "TYPES THAT NO FUNCTION MENTIONS"
 # The one `extern` block becomes a `functions!` table, so that nothing is linked at build time.
 generate() {
@@ -18,7 +21,7 @@ generate() {
     bindgen "$include/$2" "${allow[@]}" --merge-extern-blocks --no-doc-comments --no-layout-tests \
         --default-enum-style newtype_global --no-prepend-enum-name --with-derive-default \
         --use-core --rust-target 1.85 --rust-edition 2024 \
-        --rustfmt-configuration-file "$PWD/../rustfmt.toml" -- -I "$include" |
+        --rustfmt-configuration-file "$PWD/../rustfmt.toml" -- -I "$include" "$bf16" |
         sed 's/^unsafe extern "C" {$/functions! {/' >"src/sys/$1.rs"
 }
 

@@ -92,9 +92,16 @@ impl Nccl {
     ///
     /// It waits for all the ranks with no time limit, and so may the first collective, which
     /// connects them. NCCL allocates device memory of its own in both.
-    pub fn join(&self, stream: &Stream, id: UniqueId, rank: usize, ranks: usize) -> Result<Communicator> {
+    pub fn join(
+        &self,
+        stream: &Stream,
+        id: UniqueId,
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Communicator> {
         ensure!(rank < ranks && i32::try_from(ranks).is_ok(), "there is no rank {rank} of {ranks}");
-        let (id, mut raw) = (sys::ncclUniqueId { internal: id.0.map(|byte| byte as _) }, null_mut());
+        let (id, mut raw) =
+            (sys::ncclUniqueId { internal: id.0.map(|byte| byte as _) }, null_mut());
         stream.context().make_current()?;
         // SAFETY: the result goes to a local.
         unsafe { call!(self.api, ncclCommInitRank(&mut raw, ranks as i32, id, rank as i32)) }
@@ -154,7 +161,11 @@ impl Communicator {
             .map_err(|error| self.stream.explain(error))
     }
 
-    fn prepare(&self, data: DevicePtr, alignment: usize) -> Result<(*mut c_void, sys::cudaStream_t)> {
+    fn prepare(
+        &self,
+        data: DevicePtr,
+        alignment: usize,
+    ) -> Result<(*mut c_void, sys::cudaStream_t)> {
         let is_aligned = data != 0 && data.is_multiple_of(alignment as u64);
         ensure!(is_aligned, "{data:#x} is not the address of elements of {alignment} bytes");
         self.stream.enter()?;
@@ -225,8 +236,9 @@ impl Api {
             return Ok(());
         }
         // SAFETY: both return static strings, and the second ignores its argument.
-        let parts =
-            unsafe { [text((self.ncclGetErrorString)(status)), text((self.ncclGetLastError)(null_mut()))] };
+        let parts = unsafe {
+            [text((self.ncclGetErrorString)(status)), text((self.ncclGetLastError)(null_mut()))]
+        };
         let parts: Vec<_> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
         Err(Error::Library { call, code: status.0, message: parts.join(": ") })
     }

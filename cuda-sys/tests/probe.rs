@@ -7,8 +7,13 @@ use std::path::Path;
 use cuda_sys::sys::{cublaslt, driver, nccl};
 
 /// Counts of enumerators, which grow with every release. The wrappers use none of them.
-const UNSTABLE: &[&str] =
-    &["CU_DEVICE_ATTRIBUTE_MAX", "CU_JIT_NUM_OPTIONS", "CUDNN_BEHAVIOR_NOTE_TYPE_COUNT", "ncclNumTypes", "ncclNumResults"];
+const UNSTABLE: &[&str] = &[
+    "CU_DEVICE_ATTRIBUTE_MAX",
+    "CU_JIT_NUM_OPTIONS",
+    "CUDNN_BEHAVIOR_NOTE_TYPE_COUNT",
+    "ncclNumTypes",
+    "ncclNumResults",
+];
 
 /// Structs that only the library allocates, or whose C type has no name.
 const UNSIZED: &[&str] = &[
@@ -119,6 +124,7 @@ fn probe(header: &str, bindings: &str, mut facts: Facts) {
     let mut build = cc::Build::new();
     build.target(target).host(target).opt_level(0).debug(false).cargo_metadata(false);
     build.include(Path::new(&home).join("include"));
+    build.define("__CUDA_BF16_TYPES_EXIST__", None);
     let mut compiler = build.get_compiler().to_command();
     let output = compiler.args(["-fsyntax-only", "-w"]).arg(file).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));

@@ -72,7 +72,7 @@ impl Handle {
         let (api, path) = search::find("cuBLASLt", &files, |library| {
             let api = Api::load(library)?;
             context.require_major(api.version().0)?;
-Ok((api, library.path_of("cublasLtGetVersion")))
+            Ok((api, library.path_of("cublasLtGetVersion")))
         })?;
         let mut raw = null_mut();
         context.make_current()?;

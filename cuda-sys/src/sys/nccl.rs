@@ -62,7 +62,8 @@ pub const ncclFloat32: ncclDataType_t = ncclDataType_t(7);
 pub const ncclFloat: ncclDataType_t = ncclDataType_t(7);
 pub const ncclFloat64: ncclDataType_t = ncclDataType_t(8);
 pub const ncclDouble: ncclDataType_t = ncclDataType_t(8);
-pub const ncclNumTypes: ncclDataType_t = ncclDataType_t(9);
+pub const ncclBfloat16: ncclDataType_t = ncclDataType_t(9);
+pub const ncclNumTypes: ncclDataType_t = ncclDataType_t(10);
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct ncclDataType_t(pub ::core::ffi::c_uint);

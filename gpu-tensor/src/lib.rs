@@ -39,7 +39,9 @@ pub use autograd::{Backward, Flow, Gradients, Op, Saved, Variable};
 pub use backend::cpu::CpuCall;
 pub use backend::cuda::{CudaCall, KernelArgument};
 pub use cuda_sys::{LaunchConfig, Stream};
-pub use device::{Device, DeviceBuilder, DeviceKind, NarrowConv, ParseDeviceError, Precision};
+pub use device::{
+    Device, DeviceBuilder, DeviceKind, NarrowConv, ParseDeviceError, ParsePrecisionError, Precision,
+};
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, Result};
 pub use formula::{Expr, Formula, FormulaBuilder};

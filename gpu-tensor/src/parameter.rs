@@ -157,6 +157,11 @@ impl Parameter {
         *self.0.name.lock() = Some(name.into());
     }
 
+    /// A count that rises whenever it is written.
+    pub fn version(&self) -> u64 {
+        self.state().version
+    }
+
     /// The size of each axis.
     pub fn shape(&self) -> Vec<usize> {
         self.state().value.shape().to_vec()

@@ -80,6 +80,11 @@ impl Reader {
         Ok(&self.entry(name)?.shape)
     }
 
+    /// The type that [`Reader::tensor`] gives an entry.
+    pub fn dtype(&self, name: &str) -> Result<DType> {
+        Ok(elements::holding(self.entry(name)?.dtype))
+    }
+
     /// The bytes of an entry, as the file has them.
     pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         let (start, end) = self.entry(name)?.data_offsets;

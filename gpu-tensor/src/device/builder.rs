@@ -22,6 +22,8 @@ use crate::generator::Generator;
 pub struct DeviceBuilder {
     /// `None` is the first GPU if there is one, else the CPU.
     kind: Option<DeviceKind>,
+    /// Whether it allocates as the CPU does, which a dry run can too.
+    like_cpu: bool,
     budget: Option<ByteSize>,
     seed: u64,
     precision: Precision,
@@ -38,6 +40,7 @@ impl DeviceBuilder {
     pub(super) fn new(kind: Option<DeviceKind>) -> Self {
         Self {
             kind,
+            like_cpu: kind == Some(DeviceKind::Cpu),
             budget: None,
             seed: 0,
             precision: Precision::F32,
@@ -49,6 +52,12 @@ impl DeviceBuilder {
             replay: true,
             narrow_conv: NarrowConv::Auto,
         }
+    }
+
+    /// A [dry run](Device::dry_run) with these settings and no budget. It allocates as the CPU does
+    /// if that is what was asked for, and otherwise as a GPU does.
+    pub fn dry(self) -> Self {
+        Self { kind: Some(DeviceKind::DryRun), budget: None, ..self }
     }
 
     /// The most memory that the device may hold. The default is what the hardware can give.
@@ -152,11 +161,13 @@ impl DeviceBuilder {
                 (arena.host()?, format!("{} thread{plural}", cpu.threads()), Box::new(cpu))
             }
         };
-        let workspace_bytes = if kind == DeviceKind::Cpu { 0 } else { WORKSPACE_BYTES };
+        let allocates_as = if self.like_cpu { DeviceKind::Cpu } else { kind };
+        let workspace_bytes = if allocates_as == DeviceKind::Cpu { 0 } else { WORKSPACE_BYTES };
         let tag = Tag { label: "Device::open", ..Tag::here(Purpose::Workspace) };
         let workspace = arena.allocate(workspace_bytes, tag)?;
         Ok(Device(Arc::new(Shared {
             kind,
+            allocates_as,
             description,
             no_gpu,
             precision: self.precision,
@@ -192,3 +203,33 @@ impl FromStr for DeviceBuilder {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0:?} is not a device: expected auto, cuda, cuda:N, cpu or dry-run")]
 pub struct ParseDeviceError(String);
+
+impl Precision {
+    const ALL: &[Self] = &[Self::F32, Self::Tf32];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::F32 => "f32",
+            Self::Tf32 => "tf32",
+        }
+    }
+}
+
+/// From its name in any case, such as `tf32`.
+impl FromStr for Precision {
+    type Err = ParsePrecisionError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let named = Self::ALL.iter().find(|one| one.name().eq_ignore_ascii_case(text.trim()));
+        named.copied().ok_or_else(|| ParsePrecisionError(text.to_owned()))
+    }
+}
+
+/// Text that names no [`Precision`].
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{:?} is not a precision: expected one of {}", .0, precision_names())]
+pub struct ParsePrecisionError(String);
+
+fn precision_names() -> String {
+    Precision::ALL.iter().map(|one| one.name()).collect::<Vec<_>>().join(", ")
+}

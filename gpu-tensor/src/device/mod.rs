@@ -16,7 +16,7 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::generator::Generator;
 use crate::memory::{Activity, Memory};
-pub use builder::{DeviceBuilder, ParseDeviceError};
+pub use builder::{DeviceBuilder, ParseDeviceError, ParsePrecisionError};
 
 /// Where tensors live and ops run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -74,6 +74,8 @@ pub struct Device(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     kind: DeviceKind,
+    /// Its kind, but for a dry run of the CPU.
+    pub allocates_as: DeviceKind,
     description: String,
     no_gpu: Option<Error>,
     precision: Precision,

@@ -97,7 +97,7 @@ impl Passes {
 
     fn takes_bias(self, pass: Pass, inputs: [&Tensor; 2]) -> bool {
         !inputs.into_iter().any(Tensor::is_empty)
-            && self.describe(pass, inputs).needs(inputs[0].device().kind()).takes_bias
+            && self.describe(pass, inputs).needs(inputs[0].device().0.allocates_as).takes_bias
     }
 
     /// The pass as it will be once its inputs are arranged.
@@ -139,7 +139,7 @@ impl Passes {
 
         let convolution = self.describe(pass, [&reads[0], &reads[1]]);
         let (Needs { scratch_bytes, .. }, flops) =
-            (convolution.needs(device.kind()), convolution.flops());
+            (convolution.needs(device.0.allocates_as), convolution.flops());
         let kernel = Kernel::new(move |launch| {
             let mut operands = [&launch.outputs[0]; 3];
             for (place, input) in others(pass).into_iter().zip(launch.inputs) {

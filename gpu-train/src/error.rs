@@ -2,6 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use gpu_tensor::OutOfMemory;
+
+use crate::plan::Advice;
+
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -23,14 +27,59 @@ pub enum Error {
         reason: String,
     },
 
-    /// The loss stopped being a finite number.
-    #[error("the loss became {loss} at step {step}: try a lower learning rate")]
+    /// The loss or a weight stopped being a finite number. No checkpoint holds the result.
+    #[error("{what} became {value} at step {step}: try a lower learning rate")]
     #[non_exhaustive]
     Diverged {
+        /// The loss, or which weight.
+        what: String,
         /// The step, counted from 1.
         step: usize,
         /// What it became.
-        loss: f32,
+        value: f32,
+    },
+
+    /// A file cannot be written. Whatever was there before is as it was.
+    #[error("cannot write {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Write {
+        /// The file, or its folder.
+        path: PathBuf,
+        /// What went wrong.
+        reason: String,
+    },
+
+    /// A loader's worker could not start, or panicked.
+    #[error("a worker of the loader failed: {0}")]
+    Worker(String),
+
+    /// The run was asked to stop, as by Ctrl-C.
+    #[error("interrupted")]
+    Interrupted,
+
+    /// The training loop ended early, on an interruption or out of memory.
+    #[error("{cause}\nstopped after {steps} steps, {}", match saved {
+        Some(path) => format!("and saved them in {}", path.display()),
+        None => "which were not saved".into(),
+    })]
+    #[non_exhaustive]
+    Stopped {
+        /// Why it ended.
+        cause: Box<Error>,
+        /// The steps that were done.
+        steps: usize,
+        /// The checkpoint that holds them, if one does.
+        saved: Option<PathBuf>,
+    },
+
+    /// Out of memory, with what would fit: see [`Error::advised`].
+    #[error("{cause}\n{advice}")]
+    #[non_exhaustive]
+    Advised {
+        /// What happened.
+        cause: Box<Error>,
+        /// What to change.
+        advice: Advice,
     },
 
     /// The device or an op failed.
@@ -44,12 +93,30 @@ impl Error {
         Self::Data { path: path.to_owned(), reason: reason.to_string() }
     }
 
+    pub(crate) fn write(path: &Path, reason: impl ToString) -> Self {
+        Self::Write { path: path.to_owned(), reason: reason.to_string() }
+    }
+
+    /// This error, followed by the [advice](crate::Planner::advice) for getting past it.
+    pub fn advised(self, advice: Advice) -> Self {
+        Self::Advised { cause: self.into(), advice }
+    }
+
+    /// The report of who holds the memory, if running out of it is the cause.
+    pub fn out_of_memory(&self) -> Option<&OutOfMemory> {
+        match self {
+            Self::Tensor(gpu_tensor::Error::OutOfMemory(report)) => Some(report),
+            Self::Stopped { cause, .. } | Self::Advised { cause, .. } => cause.out_of_memory(),
+            _ => None,
+        }
+    }
+
     /// What a program should exit with: 2 for bad usage or input, 3 for out of memory, else 1.
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::Usage(_) | Self::Data { .. } => 2,
-            Self::Tensor(error) if error.is_out_of_memory() => 3,
-            Self::Diverged { .. } | Self::Tensor(_) => 1,
+            _ if self.out_of_memory().is_some() => 3,
+            _ => 1,
         }
     }
 }

@@ -205,12 +205,13 @@ impl FromStr for DeviceBuilder {
 pub struct ParseDeviceError(String);
 
 impl Precision {
-    const ALL: &[Self] = &[Self::F32, Self::Tf32];
+    const ALL: &[Self] = &[Self::F32, Self::Tf32, Self::Bf16];
 
     fn name(self) -> &'static str {
         match self {
             Self::F32 => "f32",
             Self::Tf32 => "tf32",
+            Self::Bf16 => "bf16",
         }
     }
 }

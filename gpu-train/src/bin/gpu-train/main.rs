@@ -2,41 +2,51 @@
 
 #![forbid(unsafe_code)]
 
+mod job;
 mod options;
-mod report;
-mod text;
+mod outcome;
+mod plan;
+mod recipes;
+mod run;
+mod sample;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, Args, Command};
+use gpu_train::{Error, Result};
 
-use options::Options;
+use recipes::RECIPES;
 
-/// Trains models within a memory budget.
-#[derive(Parser)]
-#[command(
-    version,
-    after_help = "Exit status: 0 done, 2 bad usage or input, 3 out of memory, 1 anything else."
-)]
-enum Command {
-    /// Train one of the ready recipes on your data
-    Train {
-        #[command(subcommand)]
-        recipe: Recipe,
-    },
+fn command() -> Command {
+    let with_recipes = |name, extend: fn(Command) -> Command| {
+        let recipes = RECIPES.iter().map(|recipe| extend((recipe.command)()).about(recipe.about));
+        let command = Command::new(name).subcommands(recipes).subcommand_required(true);
+        command.subcommand_value_name("RECIPE").subcommand_help_heading("Recipes")
+    };
+    let train = with_recipes("train", |command| command);
+    let plan = with_recipes("plan", plan::Options::augment_args);
+    let sample = sample::Options::augment_args(Command::new("sample"));
+    Command::new("gpu-train")
+        .about("Trains models within a memory budget")
+        .version(env!("CARGO_PKG_VERSION"))
+        .after_help("Exit status: 0 done, 2 bad usage or input, 3 out of memory, 1 anything else.")
+        .subcommand_required(true)
+        .arg_required_else_help(true)
+        .subcommand(train.about("Train one of the ready recipes on your data"))
+        .subcommand(plan.about("Say what memory `train` would need, with no GPU"))
+        .subcommand(sample.about("Write text, sound, images or equations from a run's checkpoint"))
 }
 
-#[derive(Subcommand)]
-#[command(subcommand_value_name = "RECIPE", subcommand_help_heading = "Recipes")]
-enum Recipe {
-    /// A character LSTM, on a text file: UTF-8, UTF-16 or Windows-1252, up to 256 MiB
-    Text {
-        #[command(flatten)]
-        options: Options,
-        #[command(flatten)]
-        recipe: text::Recipe,
-    },
+/// Does what was asked, and returns what goes to standard output.
+fn dispatch(matches: &ArgMatches) -> Result<String> {
+    let (name, matches) = matches.subcommand().expect("a subcommand is required");
+    match (name, matches.subcommand()) {
+        ("train", Some((recipe, matches))) => (recipes::named(recipe)?.train)(matches),
+        ("plan", Some((recipe, matches))) => (recipes::named(recipe)?.plan)(matches),
+        ("sample", _) => sample::run(&options::parsed(matches)?),
+        _ => Err(Error::Usage(format!("{name} is not a command"))),
+    }
 }
 
 /// Writes a line to standard error, and carries on if nobody is listening.
@@ -45,11 +55,7 @@ fn note(line: impl std::fmt::Display) {
 }
 
 fn main() -> ExitCode {
-    let Command::Train { recipe } = Command::parse();
-    let (outcome, options) = match &recipe {
-        Recipe::Text { options, recipe } => (recipe.train(options), options),
-    };
-    match outcome.map(|report| report.write(options.json, &mut io::stdout().lock())) {
+    match dispatch(&command().get_matches()).map(|output| writeln!(io::stdout(), "{output}")) {
         Ok(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
             note(format_args!("error: cannot write the result: {error}"));
             ExitCode::FAILURE
@@ -60,4 +66,9 @@ fn main() -> ExitCode {
             ExitCode::from(error.exit_status())
         }
     }
+}
+
+#[test]
+fn the_flags_are_consistent() {
+    command().debug_assert();
 }

@@ -2,48 +2,117 @@
 
 use std::path::PathBuf;
 
-use clap::Args;
 use clap::builder::RangedU64ValueParser;
-use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind};
-use gpu_train::Result;
+use clap::{ArgMatches, Args, FromArgMatches};
+use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, Precision};
+use gpu_train::formats::Budget;
+use gpu_train::{Error, Result};
 
 use crate::note;
 
+const MAX_STEPS: u64 = 100_000_000;
+
+/// Where a run happens, and what it shows. None of this changes what is learned.
 #[derive(Args)]
+#[group(skip)]
 pub struct Options {
     /// What to train on
     #[arg(long, value_name = "PATH")]
     pub data: PathBuf,
 
-    /// auto, cuda, cuda:N, cpu or dry-run [default: the first GPU if there is one, else the CPU]
-    #[arg(long)]
-    device: Option<DeviceBuilder>,
+    /// The folder for the checkpoint and the metrics [default: nothing is saved]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
 
-    /// The most device memory to use, such as 512MiB [default: all that there is]
-    #[arg(long, value_name = "SIZE")]
-    budget: Option<ByteSize>,
+    /// Carry on from the checkpoint in --out, if there is one, with its flags unless given again
+    #[arg(long, requires = "out")]
+    pub resume: bool,
 
-    /// How many batches to train on [default: it follows from the size of the data]
-    #[arg(long, value_name = "N", value_parser = up_to(1_000_000_000))]
-    pub steps: Option<usize>,
+    /// Replace an earlier run in --out
+    #[arg(long, requires = "out", conflicts_with = "resume")]
+    pub overwrite: bool,
 
-    /// Seeds the weights, the batches and the sample
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
+    /// Steps between checkpoints [default: a minute's worth]
+    #[arg(long, value_name = "N", requires = "out", value_parser = up_to(MAX_STEPS))]
+    pub save_every: Option<usize>,
+
+    /// Steps between measures on held-out data [default: only at the end]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_STEPS))]
+    pub validate_every: Option<usize>,
+
+    #[command(flatten)]
+    pub hardware: Hardware,
 
     /// Print the result as one line of JSON
     #[arg(long)]
     pub json: bool,
 }
 
-impl Options {
-    /// Opens the device, and says which it is and why.
-    pub fn open_device(&self) -> Result<Device> {
-        let mut builder = self.device.clone().unwrap_or_else(Device::auto).seed(self.seed);
-        if let Some(budget) = self.budget {
-            builder = builder.budget(budget);
+#[derive(Args)]
+pub struct Hardware {
+    /// auto, cuda, cuda:N, cpu or dry-run [default: the first GPU if there is one, else the CPU]
+    #[arg(long)]
+    device: Option<DeviceBuilder>,
+
+    /// The most device memory to use, such as 512MiB or 80% [default: all that there is]
+    #[arg(long, value_name = "SIZE")]
+    pub budget: Option<Budget>,
+}
+
+/// How any recipe is trained. A checkpoint keeps these, with the recipe's own flags.
+#[derive(Args)]
+#[command(next_help_heading = "Training")]
+pub struct Settings {
+    /// Steps in all, those before a resume included [default: it depends on the recipe]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_STEPS))]
+    pub steps: Option<usize>,
+
+    /// Examples in a batch
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(1 << 20))]
+    pub batch: usize,
+
+    /// Batches whose gradients are averaged for each update
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(1 << 16))]
+    pub accumulate: usize,
+
+    /// The learning rate at its highest
+    #[arg(long, value_name = "RATE", default_value_t = 1.0, value_parser = positive)]
+    pub learning_rate: f64,
+
+    /// The step at which the rate has fallen to 0 [default: the larger of --steps and its default]
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_STEPS))]
+    pub decay_steps: Option<usize>,
+
+    /// The largest norm of an update's gradients [default: no limit]
+    #[arg(long, value_name = "NORM", value_parser = positive)]
+    pub clip: Option<f64>,
+
+    /// The arithmetic of matrix products and convolutions: f32, tf32 or bf16
+    #[arg(long, default_value = "f32")]
+    pub precision: Precision,
+
+    /// Seeds the weights, the batches and every random draw
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+}
+
+impl Hardware {
+    pub fn builder(&self) -> DeviceBuilder {
+        self.device.clone().unwrap_or_else(Device::auto)
+    }
+
+    /// Opens the device within its budget, and says which it is and why.
+    pub fn open(&self, mut builder: DeviceBuilder) -> Result<Device> {
+        if let Some(Budget::Size(size)) = self.budget {
+            builder = builder.budget(size);
         }
         let device = builder.open()?;
+        if let Some(share) = self.budget.filter(|budget| !matches!(budget, Budget::Size(_))) {
+            if device.kind() == DeviceKind::DryRun {
+                return Err(Error::Usage("a dry run has no memory to take a share of".into()));
+            }
+            device.set_budget(Some(share.of(ByteSize(device.memory().limit))))?;
+        }
         let why = match (device.why_no_gpu(), &self.device, device.kind()) {
             (Some(error), ..) => format!("because no GPU can be used: {error}"),
             (None, None, DeviceKind::Cuda(_)) => "because it is the first GPU".into(),
@@ -54,6 +123,10 @@ impl Options {
     }
 }
 
+pub fn parsed<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
+    T::from_arg_matches(matches).map_err(|error| Error::Usage(error.to_string()))
+}
+
 /// Parses a count from 1 to `most`.
 pub fn up_to(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
@@ -61,6 +134,11 @@ pub fn up_to(most: u64) -> RangedU64ValueParser<usize> {
 
 /// Parses a finite number above 0.
 pub fn positive(text: &str) -> Result<f64, &'static str> {
-    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
-    number.ok_or("expected a number above 0")
+    not_negative(text).ok().filter(|&number| number > 0.0).ok_or("expected a number above 0")
+}
+
+/// Parses a finite number from 0 up.
+pub fn not_negative(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
+    number.ok_or("expected a number, 0 or more")
 }

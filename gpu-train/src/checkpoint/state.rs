@@ -1,0 +1,132 @@
+//! What goes into a checkpoint, and writing it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use gpu_nn::safetensors::{self, Writer};
+use gpu_nn::{Module, Optimizer};
+use gpu_tensor::{Generator, GeneratorState, Parameter, Role, Tensor};
+
+use super::format::{Digest, VERSION, key};
+use crate::data::Position;
+use crate::error::{Error, Result};
+
+/// Everything that a run needs in order to carry on. It holds parameters and generators by
+/// reference, so each save takes their values of that moment.
+///
+/// ```
+/// use gpu_nn::{Adam, Linear, Module};
+/// use gpu_train::{Checkpoint, State};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("checkpoint.safetensors");
+/// let device = gpu_tensor::Device::cpu().open()?;
+/// let model = Linear::new(3, 2, &device)?;
+/// let adam = Adam::new(model.parameters(), 1e-3)?;
+/// let state = State::new().module("model", &model).optimizer("adam", &adam);
+/// state.clone().metadata("note", "first try").save(&path)?;
+///
+/// let checkpoint = Checkpoint::open(&path)?;
+/// checkpoint.restore(&state)?;
+/// assert_eq!(checkpoint.metadata("note"), Some("first try"));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct State {
+    pub(super) parts: Vec<(String, Vec<(String, Parameter)>)>,
+    pub(super) tensors: BTreeMap<String, Tensor>,
+    pub(super) generators: BTreeMap<String, Generator>,
+    metadata: BTreeMap<String, String>,
+}
+
+impl State {
+    /// Nothing yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a module's weights and buffers, after `name` and a dot. A [`Parameter`] is a module too,
+    /// which is the way to keep a tensor that changes.
+    pub fn module(mut self, name: &str, module: &(impl Module + ?Sized)) -> Self {
+        self.parts.push((name.into(), module.named_state()));
+        self
+    }
+
+    /// Adds the state of the groups that an optimizer has now. Its settings are left to the program.
+    pub fn optimizer(mut self, name: &str, optimizer: &(impl Optimizer + ?Sized)) -> Self {
+        self.parts.push((name.into(), optimizer.named_state()));
+        self
+    }
+
+    /// Adds a tensor, for [`Checkpoint::tensor`](super::Checkpoint::tensor) to read.
+    pub fn tensor(mut self, name: &str, tensor: &Tensor) -> Self {
+        self.tensors.insert(name.into(), tensor.clone());
+        self
+    }
+
+    /// Adds a generator. A [`Trainer`](crate::Trainer) adds its device's, as `device`.
+    pub fn generator(mut self, name: &str, generator: &Generator) -> Self {
+        self.generators.insert(name.into(), generator.clone());
+        self
+    }
+
+    /// Sets a piece of text, for [`Checkpoint::metadata`](super::Checkpoint::metadata) to read.
+    pub fn metadata(self, key: &str, value: impl Into<String>) -> Self {
+        self.with(&key::user(key), value.into())
+    }
+
+    /// Sets the steps done and where the loader stands, for a loop of your own.
+    pub fn progress(self, steps: usize, Position { epoch, examples }: Position) -> Self {
+        self.with(key::STEPS, steps.to_string()).with(key::POSITION, format!("{epoch} {examples}"))
+    }
+
+    pub(crate) fn losses(self, first: f32, latest: f32) -> Self {
+        self.with(key::LOSSES, format!("{first} {latest}"))
+    }
+
+    fn with(mut self, key: &str, value: String) -> Self {
+        self.metadata.insert(key.into(), value);
+        self
+    }
+
+    /// Writes a checkpoint, with no memory of the device and one tensor at a time on the host. Even
+    /// after a kill or a full disk, `path` holds the old file or the new one.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
+        let mut metadata = self.metadata.clone();
+        metadata.insert(key::VERSION.into(), VERSION.into());
+        for (name, generator) in &self.generators {
+            let GeneratorState { seed, draws } = generator.state();
+            metadata.insert(key::generator(name), format!("{seed} {draws}"));
+        }
+        let mut writer = Writer::new();
+        for (name, parameters) in &self.parts {
+            writer = writer.parameters(name, parameters.iter().cloned());
+        }
+        for (name, tensor) in &self.tensors {
+            writer = writer.tensor(name, tensor);
+        }
+
+        // The checksum goes in the header, so each tensor is read once for it and once to be written.
+        let mut digest = Digest::new(&metadata);
+        for (name, tensor) in writer.entries().collect::<BTreeMap<_, _>>() {
+            digest.entry(name, tensor.dtype(), tensor.shape(), &tensor.to_bytes()?);
+        }
+        metadata.insert(key::CHECKSUM.into(), digest.finish());
+        for (key, value) in metadata {
+            writer = writer.metadata(key, value);
+        }
+        writer.save(path).map_err(|error| match error {
+            safetensors::Error::Tensor(error) => error.into(),
+            safetensors::Error::Io { error, .. } => Error::write(path, error),
+            safetensors::Error::Invalid { reason, .. } => Error::write(path, reason),
+            other => Error::write(path, other),
+        })
+    }
+
+    pub(crate) fn weights(&self) -> impl Iterator<Item = &Parameter> {
+        let all = self.parts.iter().flat_map(|(_, named)| named).map(|(_, parameter)| parameter);
+        all.filter(|parameter| parameter.role() == Role::Weight)
+    }
+}

@@ -1,0 +1,212 @@
+//! Answers about a program's memory, from dry runs of it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::fmt;
+
+use gpu_tensor::{ByteSize, Device, DeviceBuilder, Event, Purpose};
+
+use crate::error::{Error, Result};
+
+/// Searches end when they are within one part in this many.
+const TOLERANCE: usize = 50;
+/// What every block is rounded up to.
+const BLOCK: usize = 256;
+
+/// Dry-runs a program, with no GPU, to learn what memory it needs.
+///
+/// The program is given a device and a batch size, which it is free to ignore. It should build its
+/// model and take a few steps, enough to reach its peak, and pass on any error. Answers are exact
+/// within the limits of [`Device::dry_run`].
+///
+/// ```
+/// use gpu_nn::{Linear, Module, Sgd};
+/// use gpu_tensor::{ByteSize, DType, Device, Tensor};
+///
+/// let planner = gpu_train::Planner::new(Device::cuda(0), 4096, |device, batch| {
+///     let layer = Linear::new(1024, 1024, device)?;
+///     let mut sgd = Sgd::new(layer.parameters(), 0.1)?;
+///     let mut x = Tensor::randn(&[batch, 1024], DType::F32, device)?;
+///     for _ in 0..20 {
+///         x = layer.forward(&x)?.tanh()?;
+///     }
+///     Ok(sgd.step(x.mean(..)?.backward()?)?)
+/// });
+/// assert!(planner.smallest_budget()?.budget.0 < planner.peak()?.bytes.0 / 2);
+/// assert!(planner.largest_batch(ByteSize(1 << 30), 1 << 20)?.unwrap() > 4096);
+/// # Ok::<(), gpu_train::Error>(())
+/// ```
+pub struct Planner<'a> {
+    device: DeviceBuilder,
+    batch: usize,
+    program: Box<Program<'a>>,
+}
+
+type Program<'a> = dyn Fn(&Device, usize) -> Result<()> + 'a;
+
+/// The most that a program holds when it has no budget.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Peak {
+    /// The live bytes at that moment.
+    pub bytes: ByteSize,
+    /// Their shares, largest first.
+    pub by_purpose: Vec<(Purpose, ByteSize)>,
+}
+
+/// A dry run that stayed within a budget.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Fit {
+    /// The budget.
+    pub budget: ByteSize,
+    /// The most that was live.
+    pub peak: ByteSize,
+    /// The modelled cost of recomputing, as a share of the program's own work.
+    pub extra_compute: f64,
+}
+
+/// What to change after running out of memory. Displaying it gives a sentence.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Advice {
+    /// A near-smallest budget for the batch as it is.
+    pub smallest: Fit,
+    /// A near-largest batch for the memory as it is, if there is one.
+    pub batch: Option<usize>,
+}
+
+impl<'a> Planner<'a> {
+    /// What to allow on a card for all that lies outside a budget. On an H100 the context takes
+    /// 526 MiB and the graphs up to 48 MiB; the rest is for the libraries and their kernels.
+    pub const CARD_OVERHEAD: ByteSize = ByteSize(1 << 30);
+
+    /// Plans for `device` with its settings, but never opens it: see [`DeviceBuilder::dry`].
+    pub fn new(
+        device: DeviceBuilder,
+        batch: usize,
+        program: impl Fn(&Device, usize) -> Result<()> + 'a,
+    ) -> Self {
+        Self { device: device.dry(), batch, program: Box::new(program) }
+    }
+
+    /// The peak with no budget.
+    pub fn peak(&self) -> Result<Peak> {
+        let device = self.device.clone().open()?;
+        device.log_events(true);
+        (self.program)(&device, self.batch)?;
+        let bytes = ByteSize(device.memory().peak_live);
+        let shares = shares_on_reaching(bytes.0, device.take_events()).into_iter();
+        let mut by_purpose: Vec<_> =
+            shares.filter(|share| share.1 > 0).map(|(one, bytes)| (one, ByteSize(bytes))).collect();
+        by_purpose.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        Ok(Peak { bytes, by_purpose })
+    }
+
+    /// How the program runs within `budget`, or `None` if it runs out of memory.
+    pub fn fit(&self, budget: ByteSize) -> Result<Option<Fit>> {
+        self.fit_batch(budget, self.batch)
+    }
+
+    /// A budget a few percent above the smallest that works, which it has tried. It prints exactly.
+    pub fn smallest_budget(&self) -> Result<Fit> {
+        let peak = self.run(self.device.clone(), self.batch)?.peak.0;
+        let least = bisect(peak, 0, |bytes| Ok(self.fit(ByteSize(bytes))?.is_some()))?;
+        // Near the floor success is not monotonic, and a later step may evict a little differently.
+        let mut bytes = least;
+        loop {
+            bytes = printable_above((bytes + bytes / TOLERANCE).min(peak));
+            match self.fit(ByteSize(bytes))? {
+                Some(fit) => return Ok(fit),
+                None if bytes < peak => {}
+                None => return Err(Error::Usage("the program's memory varies by run".into())),
+            }
+        }
+    }
+
+    /// A batch size that fits `budget`, within 2% of the largest and no more than `most`, or `None`
+    /// if not even 1 does. It may rely on recomputation.
+    pub fn largest_batch(&self, budget: ByteSize, most: usize) -> Result<Option<usize>> {
+        let fits = |batch| Ok(self.fit_batch(budget, batch)?.is_some());
+        let (mut good, mut next) = (0, self.batch.min(most).max(1));
+        while good < most && fits(next)? {
+            (good, next) = (next, next.saturating_mul(4).min(most));
+        }
+        Ok(Some(bisect(good, next, fits)?).filter(|&batch| batch > 0))
+    }
+
+    /// A budget and a smaller batch, either of which gets past running out of memory at `limit`.
+    pub fn advice(&self, limit: ByteSize) -> Result<Advice> {
+        let batch = self.largest_batch(limit, self.batch.saturating_sub(1))?;
+        Ok(Advice { smallest: self.smallest_budget()?, batch })
+    }
+
+    fn fit_batch(&self, budget: ByteSize, batch: usize) -> Result<Option<Fit>> {
+        match self.run(self.device.clone().budget(budget), batch) {
+            Err(error) if error.out_of_memory().is_some() => Ok(None),
+            other => other.map(Some),
+        }
+    }
+
+    fn run(&self, device: DeviceBuilder, batch: usize) -> Result<Fit> {
+        let device = device.open()?;
+        (self.program)(&device, batch)?;
+        let (memory, activity) = (device.memory(), device.activity());
+        Ok(Fit {
+            budget: ByteSize(memory.budget.unwrap_or(memory.limit)),
+            peak: ByteSize(memory.peak_live),
+            extra_compute: activity.recomputed_seconds / activity.modelled_seconds.max(1e-12),
+        })
+    }
+}
+
+impl fmt::Display for Advice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Fit { budget, extra_compute, .. } = self.smallest;
+        write!(f, "a budget of {budget} fits, with {:.0}% more compute", 100.0 * extra_compute)?;
+        match self.batch {
+            Some(batch) => write!(f, "; so does a batch of {batch} in the memory that there is"),
+            None => write!(f, "; no smaller batch fits in the memory that there is"),
+        }
+    }
+}
+
+/// The live bytes by purpose, when they first come to `peak`.
+fn shares_on_reaching(peak: usize, events: Vec<Event>) -> BTreeMap<Purpose, usize> {
+    let mut shares = BTreeMap::<_, usize>::new();
+    for event in events {
+        let (bytes, from, to) = match event {
+            Event::Allocated { bytes, tag, .. } => (bytes, None, Some(tag)),
+            Event::Freed { bytes, tag, .. } => (bytes, Some(tag), None),
+            Event::Retagged { bytes, from, to } => (bytes, Some(from), Some(to)),
+            _ => continue,
+        };
+        let bytes = bytes.next_multiple_of(BLOCK);
+        if let Some(share) = from.and_then(|tag| shares.get_mut(&tag.purpose)) {
+            *share = share.saturating_sub(bytes);
+        }
+        if let Some(tag) = to {
+            *shares.entry(tag.purpose).or_default() += bytes;
+        }
+        if shares.values().sum::<usize>() >= peak {
+            break;
+        }
+    }
+    shares
+}
+
+/// Narrows the gap between a value that works and one that does not, and returns the one that does.
+fn bisect(mut good: usize, mut bad: usize, works: impl Fn(usize) -> Result<bool>) -> Result<usize> {
+    while good.abs_diff(bad) > (good / TOLERANCE).max(1) {
+        let middle = good.midpoint(bad);
+        *if works(middle)? { &mut good } else { &mut bad } = middle;
+    }
+    Ok(good)
+}
+
+/// The next size above `bytes` that its printed form parses back to.
+fn printable_above(bytes: usize) -> usize {
+    let larger = (0..).map(|nudge| ByteSize(bytes + nudge * (bytes / 1000).max(1)));
+    let mut rounded = larger.filter_map(|size| size.to_string().parse::<ByteSize>().ok());
+    rounded.find(|size| size.0 > bytes).map_or(bytes, |size| size.0)
+}

@@ -1,0 +1,116 @@
+//! A run's folder: its checkpoint, and its metrics as a line of JSON for each step or validation.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use crate::checkpoint::{Checkpoint, State};
+use crate::error::{Error, Result};
+
+const METRICS: &str = "metrics.jsonl";
+
+/// What to do if a run's folder holds an earlier run. If it holds none, each starts a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Earlier {
+    /// Leave it as it is, and fail.
+    Refuse,
+    /// Carry on from its checkpoint.
+    Resume,
+    /// Start again. Its checkpoint stays until the new run saves one.
+    Overwrite,
+}
+
+pub(super) struct Folder {
+    path: PathBuf,
+    /// Its lock keeps a second run out, and ends with the process.
+    metrics: BufWriter<File>,
+}
+
+impl Folder {
+    /// Takes the folder for this run, and gives the checkpoint to resume from, if any.
+    pub fn open(path: &Path, earlier: Earlier) -> Result<(Self, Option<Checkpoint>)> {
+        let failed = |error| Error::write(path, error);
+        fs::create_dir_all(path).map_err(failed)?;
+        let metrics = File::options().read(true).append(true).create(true).open(path.join(METRICS));
+        let metrics = metrics.map_err(failed)?;
+        // Any other failure means a file system that has no locks.
+        if let Err(TryLockError::WouldBlock) = metrics.try_lock() {
+            return Err(Error::data(path, "another run is using it"));
+        }
+        let has_metrics = metrics.metadata().map_err(failed)?.len() > 0;
+        let folder = Self { path: path.into(), metrics: BufWriter::new(metrics) };
+        let has_checkpoint = folder.checkpoint().try_exists().map_err(failed)?;
+        let checkpoint = match earlier {
+            Earlier::Refuse if has_checkpoint || has_metrics => {
+                let reason = "it holds an earlier run: resume or overwrite it, or choose another";
+                return Err(Error::data(path, reason));
+            }
+            Earlier::Resume if has_checkpoint => Some(Checkpoint::open(folder.checkpoint())?),
+            _ => None,
+        };
+        Ok((folder, checkpoint))
+    }
+
+    pub fn checkpoint(&self) -> PathBuf {
+        self.path.join(Checkpoint::FILE_NAME)
+    }
+
+    /// Removes what a killed run left beyond `steps`: lines of metrics, and half a checkpoint.
+    pub fn rewind(&mut self, steps: usize) -> Result<()> {
+        let rewound = || {
+            let (file, mut kept) = (self.metrics.get_ref(), 0);
+            let (mut lines, mut line) = (BufReader::new(file), Vec::new());
+            while lines.read_until(b'\n', &mut line)? > 0 && is_up_to(&line, steps) {
+                kept += line.len() as u64;
+                line.clear();
+            }
+            for entry in fs::read_dir(&self.path)?.flatten() {
+                if entry.file_name().to_str().is_some_and(is_partial) {
+                    fs::remove_file(entry.path())?;
+                }
+            }
+            file.set_len(kept)
+        };
+        rewound().map_err(|error| Error::write(&self.path, error))
+    }
+
+    /// Adds a line. A value that is not finite is `null`.
+    pub fn log<'a>(
+        &mut self,
+        step: usize,
+        values: impl IntoIterator<Item = (&'a str, Value)>,
+    ) -> Result<()> {
+        let fields =
+            values.into_iter().map(|(name, value)| format!(",{}:{value}", Value::from(name)));
+        let written = writeln!(self.metrics, "{{\"step\":{step}{}}}", fields.collect::<String>());
+        written.map_err(|error| self.unwritable(error))
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        self.metrics.flush().map_err(|error| self.unwritable(error))
+    }
+
+    /// The metrics go first, so that they are never behind the checkpoint.
+    pub fn save(&mut self, state: &State) -> Result<()> {
+        let flushed = self.flush();
+        state.save(self.checkpoint()).and(flushed)
+    }
+
+    fn unwritable(&self, error: io::Error) -> Error {
+        Error::write(&self.path.join(METRICS), error)
+    }
+}
+
+fn is_up_to(line: &[u8], steps: usize) -> bool {
+    let step = serde_json::from_slice::<Value>(line).ok().and_then(|line| line["step"].as_u64());
+    line.ends_with(b"\n") && step.is_some_and(|step| step <= steps as u64)
+}
+
+/// Whether this is the name of a safetensors file that was being written.
+fn is_partial(name: &str) -> bool {
+    let random = name.strip_prefix('.').and_then(|name| name.strip_suffix(".partial"));
+    random.is_some_and(|random| random.len() == 6 && random.chars().all(char::is_alphanumeric))
+}

@@ -1,0 +1,140 @@
+//! The training loop.
+
+mod folder;
+mod progress;
+mod session;
+mod step;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gpu_tensor::{Device, Tensor};
+
+use crate::checkpoint::State;
+use crate::data::Loader;
+use crate::error::{Error, Result};
+use crate::interrupt::Interrupt;
+pub use folder::Earlier;
+use session::Session;
+use step::Rules;
+pub use step::Step;
+
+/// Measures of a model, by name.
+pub type Metrics = BTreeMap<String, f64>;
+
+/// How a run went.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct History {
+    /// The steps done, those before a resume included.
+    pub steps: usize,
+    /// The loss of the first of them.
+    pub first_loss: Option<f32>,
+    /// The loss of the last.
+    pub final_loss: Option<f32>,
+    /// The loss of each step that this call took.
+    pub losses: Vec<f32>,
+    /// The last validation.
+    pub metrics: Metrics,
+    /// How long this call took.
+    pub elapsed: Duration,
+}
+
+/// A training loop around your own step: see the [crate's example](crate).
+///
+/// On a dry run it shows nothing, and neither reads nor writes its folder.
+#[must_use = "nothing is trained until it is run"]
+pub struct Trainer<'a> {
+    device: Device,
+    state: State,
+    steps: usize,
+    rules: Rules,
+    schedule: Box<dyn Fn(usize) -> f64 + 'a>,
+    validate: Option<Box<dyn FnMut() -> Result<Metrics> + 'a>>,
+    validate_every: usize,
+    folder: Option<(PathBuf, Earlier)>,
+    save_every: Option<usize>,
+    interrupt: Interrupt,
+    quiet: bool,
+}
+
+impl<'a> Trainer<'a> {
+    /// A run of `steps` in all, those before a resume included. `state` is what it saves and resumes,
+    /// and must hold all that a step changes but the device's generator and the loader.
+    pub fn new(device: &Device, state: State, steps: usize) -> Self {
+        Self {
+            device: device.clone(),
+            state: state.generator("device", device.generator()),
+            steps,
+            rules: Rules { accumulate: 1, max_norm: None },
+            schedule: Box::new(|_| 1.0),
+            validate: None,
+            validate_every: 0,
+            folder: None,
+            save_every: None,
+            interrupt: Interrupt::new(),
+            quiet: false,
+        }
+    }
+
+    /// Scales every learning rate by a function of the step, such as those in [`crate::schedule`].
+    pub fn schedule(self, share: impl Fn(usize) -> f64 + 'a) -> Self {
+        Self { schedule: Box::new(share), ..self }
+    }
+
+    /// Limits the joint norm of the gradients of each update.
+    pub fn clip(self, max_norm: f64) -> Self {
+        Self { rules: Rules { max_norm: Some(max_norm), ..self.rules }, ..self }
+    }
+
+    /// Makes each update from the mean of the gradients of this many batches. The default is 1.
+    pub fn accumulate(self, batches: usize) -> Self {
+        Self { rules: Rules { accumulate: batches, ..self.rules }, ..self }
+    }
+
+    /// Calls `measure` after the last step and, unless `every` is 0, after every so many. It runs
+    /// with no gradients, and what it draws from the device's generator does not change training.
+    /// Setting the modules to evaluation mode, and back, is up to it.
+    pub fn validate(self, every: usize, measure: impl FnMut() -> Result<Metrics> + 'a) -> Self {
+        Self { validate: Some(Box::new(measure)), validate_every: every, ..self }
+    }
+
+    /// Keeps `checkpoint.safetensors` and `metrics.jsonl` in a folder, which is made if need be.
+    pub fn folder(self, path: impl Into<PathBuf>, earlier: Earlier) -> Self {
+        Self { folder: Some((path.into(), earlier)), ..self }
+    }
+
+    /// Saves after every so many steps, in place of once a minute. It always saves at the end.
+    pub fn save_every(self, steps: usize) -> Self {
+        Self { save_every: Some(steps), ..self }
+    }
+
+    /// Saves and stops when `interrupt` is raised, as [`Interrupt::on_signals`] is by Ctrl-C.
+    pub fn stop_on(self, interrupt: &Interrupt) -> Self {
+        Self { interrupt: interrupt.clone(), ..self }
+    }
+
+    /// Whether to show nothing on standard error.
+    pub fn quiet(self, quiet: bool) -> Self {
+        Self { quiet, ..self }
+    }
+
+    /// Calls `step` until the total is reached. It makes any number of [updates](Step::update), and
+    /// returns the loss to show.
+    ///
+    /// A loss that is not finite ends the run with [`Error::Diverged`], and the last checkpoint
+    /// stays. Out of memory, or interrupted, it saves the steps that are done and returns
+    /// [`Error::Stopped`]. But a step that fails between two updates has left half of itself in the
+    /// weights, so then the last checkpoint stays too.
+    pub fn run<B: Send + 'static>(
+        self,
+        loader: &mut Loader<B>,
+        mut step: impl FnMut(&mut Step<'_, B>) -> Result<Tensor>,
+    ) -> Result<History> {
+        if self.rules.accumulate == 0 {
+            return Err(Error::Usage("an update must accumulate at least one batch".into()));
+        }
+        Session::start(self, loader)?.run(loader, &mut step)
+    }
+}

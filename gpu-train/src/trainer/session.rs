@@ -1,0 +1,242 @@
+//! A run under way.
+
+use std::time::{Duration, Instant};
+
+use gpu_tensor::{DType, DeviceKind, Parameter, Tensor, no_grad};
+use serde_json::Value;
+
+use super::folder::Folder;
+use super::progress::Progress;
+use super::{History, Step, Trainer};
+use crate::checkpoint::Checkpoint;
+use crate::data::{Loader, Position};
+use crate::error::{Error, Result};
+
+const SAVE_EVERY: Duration = Duration::from_secs(60);
+/// How often the metrics are flushed, and hold the device's memory, which takes a driver call.
+const MEMORY_EVERY: usize = 100;
+
+type StepFn<'a, B> = dyn FnMut(&mut Step<'_, B>) -> Result<Tensor> + 'a;
+
+pub(super) struct Session<'a> {
+    trainer: Trainer<'a>,
+    folder: Option<Folder>,
+    progress: Option<Progress>,
+    history: History,
+    /// Where the loader stood after the last whole step.
+    position: Position,
+    /// Whether the weights are other than that step left them.
+    is_torn: bool,
+    started: Instant,
+    saved_at: Instant,
+    /// The steps that this run's checkpoint holds.
+    saved: Option<usize>,
+}
+
+impl<'a> Session<'a> {
+    pub fn start<B: Send + 'static>(trainer: Trainer<'a>, loader: &mut Loader<B>) -> Result<Self> {
+        let is_real = trainer.device.kind() != DeviceKind::DryRun;
+        let (folder, checkpoint) = match trainer.folder.as_ref().filter(|_| is_real) {
+            Some((path, earlier)) => {
+                Folder::open(path, *earlier).map(|(folder, earlier)| (Some(folder), earlier))?
+            }
+            None => (None, None),
+        };
+        let saved = checkpoint.as_ref().map(Checkpoint::steps);
+        let mut history = History { steps: saved.unwrap_or(0), ..History::default() };
+        if let Some(checkpoint) = checkpoint {
+            let (done, total) = (history.steps, trainer.steps);
+            if done > total {
+                let reason = format!("it holds {done} steps, and the total asked for is {total}");
+                return Err(Error::data(checkpoint.path(), reason));
+            }
+            checkpoint.restore(&trainer.state)?;
+            loader.seek(checkpoint.position());
+            (history.first_loss, history.final_loss) = checkpoint.losses().unzip();
+        }
+        let progress = (is_real && !trainer.quiet)
+            .then(|| Progress::new(&trainer.device, history.steps, trainer.steps));
+        let (position, now) = (loader.position(), Instant::now());
+        let mut session = Self {
+            trainer,
+            folder,
+            progress,
+            history,
+            position,
+            is_torn: false,
+            started: now,
+            saved_at: now,
+            saved,
+        };
+        if let Some(folder) = &mut session.folder {
+            folder.rewind(session.history.steps)?;
+        }
+        if let Some(steps) = saved {
+            session.note(&format!("resuming after step {steps}"));
+        }
+        Ok(session)
+    }
+
+    pub fn run<B: Send + 'static>(
+        mut self,
+        loader: &mut Loader<B>,
+        step: &mut StepFn<'_, B>,
+    ) -> Result<History> {
+        match self.take_steps(loader, step) {
+            Ok(()) => Ok(History { elapsed: self.started.elapsed(), ..self.history }),
+            Err(cause)
+                if matches!(cause, Error::Interrupted) || cause.out_of_memory().is_some() =>
+            {
+                loader.seek(self.position);
+                if !self.is_torn {
+                    self.save()?;
+                }
+                let steps = self.history.steps;
+                let folder = self.folder.filter(|_| self.saved == Some(steps));
+                let saved = folder.as_ref().map(Folder::checkpoint);
+                Err(Error::Stopped { cause: cause.into(), steps, saved })
+            }
+            Err(other) => Err(other),
+        }
+    }
+
+    fn take_steps<B: Send + 'static>(
+        &mut self,
+        loader: &mut Loader<B>,
+        step: &mut StepFn<'_, B>,
+    ) -> Result<()> {
+        while self.history.steps < self.trainer.steps {
+            if self.trainer.interrupt.is_raised() {
+                return Err(Error::Interrupted);
+            }
+            self.take_step(loader, step)?;
+            let done = self.history.steps;
+            let is_save_due = match self.trainer.save_every {
+                Some(every) => done.is_multiple_of(every),
+                None => self.saved_at.elapsed() >= SAVE_EVERY,
+            };
+            if is_save_due {
+                self.save()?;
+            }
+            if done.is_multiple_of(self.trainer.validate_every) && done < self.trainer.steps {
+                self.validate()?;
+            }
+        }
+        match self.folder {
+            Some(_) => self.save()?,
+            None => self.check_weights()?,
+        }
+        self.validate()
+    }
+
+    fn take_step<B: Send + 'static>(
+        &mut self,
+        loader: &mut Loader<B>,
+        step: &mut StepFn<'_, B>,
+    ) -> Result<()> {
+        let (Trainer { device, state, rules, schedule, .. }, index) =
+            (&self.trainer, self.history.steps);
+        let versions = || state.weights().map(Parameter::version).sum::<u64>();
+        let (rate_share, before) = (schedule(index), versions());
+        let mut context = Step { index, rate_share, rules: *rules, loader, recorded: Vec::new() };
+        // The loss is read only now, so that the whole step is queued before the host waits.
+        let loss = device.attempt(|| read(&step(&mut context)?));
+        let loss = loss.inspect_err(|_| self.is_torn = versions() != before)?;
+        if !loss.is_finite() {
+            return Err(Error::Diverged { what: "the loss".into(), step: index + 1, value: loss });
+        }
+
+        let (Step { recorded, .. }, done) = (context, index + 1);
+        (self.history.steps, self.position) = (done, loader.position());
+        self.history.first_loss.get_or_insert(loss);
+        self.history.final_loss = Some(loss);
+        self.history.losses.push(loss);
+        if let Some(progress) = &mut self.progress {
+            progress.update(done, &self.history.losses);
+        }
+
+        let mut values = vec![("loss", loss.into()), ("rate_share", (rate_share as f32).into())];
+        for (name, value) in &recorded {
+            values.push((name, read(value)?.into()));
+        }
+        let Some(folder) = &mut self.folder else { return Ok(()) };
+        let is_round = done.is_multiple_of(MEMORY_EVERY);
+        values.extend(is_round.then(|| ("live_bytes", device.memory().live.into())));
+        folder.log(done, values)?;
+        if is_round { folder.flush() } else { Ok(()) }
+    }
+
+    fn validate(&mut self) -> Result<()> {
+        let Some(measure) = &mut self.trainer.validate else { return Ok(()) };
+        let generator = self.trainer.device.generator();
+        let before = generator.state();
+        let measured = no_grad(measure);
+        generator.set_state(before);
+        self.history.metrics = measured?;
+
+        let History { steps, metrics, .. } = &self.history;
+        let shown: String =
+            metrics.iter().map(|(name, value)| format!("  {name} {value:.4}")).collect();
+        self.note(&format!("step {steps}/{}{shown}", self.trainer.steps));
+        let Some(folder) = &mut self.folder else { return Ok(()) };
+        folder.log(*steps, metrics.iter().map(|(name, &value)| (&**name, Value::from(value))))?;
+        folder.flush()
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let History { steps, first_loss, final_loss, .. } = self.history;
+        if self.folder.is_none() || self.saved == Some(steps) {
+            return Ok(());
+        }
+        self.check_weights()?;
+        let mut state = self.trainer.state.clone().progress(steps, self.position);
+        if let Some((first, latest)) = first_loss.zip(final_loss) {
+            state = state.losses(first, latest);
+        }
+        self.folder.iter_mut().try_for_each(|folder| folder.save(&state))?;
+        (self.saved, self.saved_at) = (Some(steps), Instant::now());
+        Ok(())
+    }
+
+    /// An update can ruin the weights a step before the loss shows it. They are searched on the
+    /// host, since the device may have no room.
+    fn check_weights(&self) -> Result<()> {
+        if self.trainer.device.kind() == DeviceKind::DryRun {
+            return Ok(());
+        }
+        for weight in self.trainer.state.weights() {
+            if let Some(value) = first_not_finite(&weight.tensor())? {
+                let (what, step) = (weight.to_string(), self.history.steps);
+                return Err(Error::Diverged { what, step, value });
+            }
+        }
+        Ok(())
+    }
+
+    fn note(&self, line: &str) {
+        self.progress.iter().for_each(|progress| progress.note(line));
+    }
+}
+
+fn read(value: &Tensor) -> Result<f32> {
+    Ok(no_grad(|| value.to_dtype(DType::F32))?.item()?)
+}
+
+fn first_not_finite(tensor: &Tensor) -> Result<Option<f32>> {
+    fn search<const N: usize>(bytes: &[u8], decode: impl Fn([u8; N]) -> f64) -> Option<f32> {
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&one| decode(one))
+            .find(|x| !x.is_finite())
+            .map(|x| x as f32)
+    }
+    let bytes = tensor.to_bytes()?;
+    Ok(match tensor.dtype() {
+        DType::Bf16 => search(&bytes, |[low, high]| f32::from_le_bytes([0, 0, low, high]).into()),
+        DType::F32 => search(&bytes, |one| f32::from_le_bytes(one).into()),
+        DType::F64 => search(&bytes, f64::from_le_bytes),
+        _ => None,
+    })
+}

@@ -1,5 +1,7 @@
 //! A trajectory from a CSV file.
 
+use std::collections::HashSet;
+
 use csv::{Reader, ReaderBuilder, StringRecord};
 
 use super::number::{Decimal, is_date};
@@ -9,11 +11,11 @@ use super::{Parsed, Trajectory, quoted, refuse};
 const MAX_TITLE_LINES: usize = 100;
 
 /// Names that say by themselves that a column holds no state.
-const INDEX_NAMES: [&str; 10] =
-    ["", "unnamed: 0", "index", "idx", "id", "row", "step", "date", "datetime", "timestamp"];
+const INDEX_NAMES: [&str; 11] =
+    ["", "unnamed: 0", "index", "idx", "id", "row", "step", "date", "time", "datetime", "timestamp"];
 
-/// Names of a clock, if the column only rises. Else `T` may well be a temperature.
-const CLOCK_NAMES: [&str; 2] = ["t", "time"];
+/// Words that stand for a missing number, so a column of them is no column of remarks.
+const MISSING: [&str; 4] = ["na", "n/a", "null", "none"];
 
 /// Decodes text whose lines end in `\n`.
 pub fn decode(text: &str) -> Parsed<Trajectory> {
@@ -21,11 +23,9 @@ pub fn decode(text: &str) -> Parsed<Trajectory> {
     let mut columns = table.columns()?;
     let decimal = table.decimal(&columns)?;
     table.for_each_row(|line, row| {
-        let cells = row.iter().map(str::trim);
-        for (column, cell) in columns.iter_mut().zip(cells).filter(|(column, _)| column.is_read) {
-            let value = number(cell, decimal)
-                .map_err(|why| format!("line {line}, column {}: {why}", quoted(&column.name)))?;
-            column.push(value);
+        for (column, cell) in columns.iter_mut().zip(row) {
+            let taken = column.take(cell.trim(), decimal);
+            taken.map_err(|why| format!("line {line}, column {}: {why}", quoted(&column.name)))?;
         }
         Ok(true)
     })?;
@@ -78,10 +78,18 @@ fn role(name: &str) -> String {
     if has_unit && ["u", "p", "t", "time"].contains(&bare) { bare.to_owned() } else { key }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Numbers,
+    /// Dates or row numbers.
+    Index,
+    Remarks,
+}
+
 struct Column {
     name: String,
     key: String,
-    is_read: bool,
+    kind: Kind,
     values: Vec<f32>,
     /// Kept as `f64`, in which a clock's ticks do not round together.
     last: Option<f64>,
@@ -89,17 +97,34 @@ struct Column {
 }
 
 impl Column {
-    fn push(&mut self, value: f64) {
-        self.rises &= self.last.replace(value).is_none_or(|last| last < value);
-        self.values.push(value as f32);
+    fn take(&mut self, cell: &str, decimal: Decimal) -> Parsed<()> {
+        if self.kind == Kind::Numbers {
+            let value = number(cell, decimal)?;
+            self.rises &= self.last.replace(value).is_none_or(|last| last < value);
+            self.values.push(value as f32);
+        } else if self.kind == Kind::Index && !has_digit(cell) {
+            refuse!("{} is no date or index: if this row holds totals, delete it", quoted(cell));
+        }
+        Ok(())
     }
 
     fn is_state(&self) -> bool {
-        let is_clock = self.rises && CLOCK_NAMES.contains(&self.key.as_str());
+        // Else `T` may well be a temperature.
+        let is_clock = self.key == "t" && self.rises;
         let counts_from = |first| self.values.iter().zip(first..).all(|(&v, n)| v == n as f32);
         let counts_rows = self.values.len() > 3 && (counts_from(0) || counts_from(1));
-        self.is_read && !is_clock && !counts_rows
+        self.kind == Kind::Numbers && !is_clock && !counts_rows
     }
+}
+
+fn has_digit(cell: &str) -> bool {
+    cell.contains(|c: char| c.is_ascii_digit())
+}
+
+fn is_remark(cell: &str) -> bool {
+    cell.starts_with(char::is_alphabetic)
+        && cell.parse::<f64>().is_err()
+        && !MISSING.contains(&cell.to_lowercase().as_str())
 }
 
 /// The text from the header on.
@@ -141,18 +166,40 @@ impl<'a> Table<'a> {
             first_row = row.clone();
             Ok(false)
         })?;
-        let mut keys = std::collections::HashSet::new();
+        let (remarks, mut keys) = (self.remarks()?, HashSet::new());
         let columns = self.header.iter().enumerate().map(|(index, name)| {
             let (key, name) = (role(name), name.trim().to_owned());
             if !key.is_empty() && !keys.insert(key.clone()) {
                 refuse!("line {}: two columns are named {}", self.header_line, quoted(&key));
             }
-            let is_index = INDEX_NAMES.contains(&key.as_str())
-                || first_row.get(index).is_some_and(|cell| is_date(cell.trim()));
-            let is_read = key == "u" || key == "p" || !is_index;
-            Ok(Column { name, key, is_read, values: Vec::new(), last: None, rises: true })
+            let first = first_row.get(index).unwrap_or_default().trim();
+            let is_index = INDEX_NAMES.contains(&key.as_str()) || is_date(first);
+            let kind = match key.as_str() {
+                "u" | "p" => Kind::Numbers,
+                _ if is_index && has_digit(first) => Kind::Index,
+                _ if is_index || remarks[index] => Kind::Remarks,
+                _ => Kind::Numbers,
+            };
+            Ok(Column { name, key, kind, values: Vec::new(), last: None, rises: true })
         });
         columns.collect()
+    }
+
+    /// For each column, whether it has words and no cell that is a number.
+    fn remarks(&self) -> Parsed<Vec<bool>> {
+        let mut has_words = vec![false; self.header.len()];
+        let mut open: Vec<_> = (0..self.header.len()).collect();
+        self.for_each_row(|_, row| {
+            open.retain(|&index| {
+                let cell = row.get(index).unwrap_or_default().trim();
+                has_words[index] |= is_remark(cell);
+                Decimal::Point.parse(cell).or(Decimal::Comma.parse(cell)).is_none()
+                    && !self.header[index].trim().is_empty()
+            });
+            Ok(!open.is_empty())
+        })?;
+        let is_open = |index| open.binary_search(&index).is_ok();
+        Ok(has_words.iter().enumerate().map(|(index, &words)| words && is_open(index)).collect())
     }
 
     /// The decimal mark, from the first cell that can be read in only one way.
@@ -161,7 +208,7 @@ impl<'a> Table<'a> {
             if self.delimiter == b';' { (Decimal::Comma, '.') } else { (Decimal::Point, ',') };
         let (mut shown, mut doubt) = (None, None);
         self.for_each_row(|line, row| {
-            for (column, cell) in columns.iter().zip(row).filter(|(column, _)| column.is_read) {
+            for (column, cell) in columns.iter().zip(row).filter(|(column, _)| column.kind == Kind::Numbers) {
                 shown = shown.or_else(|| Decimal::shown_by(cell.trim()));
                 if doubt.is_none()
                     && cell.contains(unusual_mark)
@@ -206,7 +253,7 @@ impl<'a> Table<'a> {
             }
             let cells = row.len();
             if cells < width {
-                refuse!("line {line} has {cells} of the header's {width} cells: it is cut short");
+                refuse!("line {line} has {cells} of the header's {width} cells: it is cut short, or no row");
             }
             if !row.iter().skip(width).all(is_blank) {
                 let hint = if self.delimiter == b',' { ": decimal commas need quotes" } else { "" };

@@ -20,7 +20,7 @@ pub struct Trajectory {
     /// The name of each state. A CSV's states are sorted by name (`x2` before `x10`), so the order
     /// of its columns does not matter. An array's are called `x1`, `x2` and so on.
     pub names: Vec<String>,
-    /// The columns that were left out, as an index, a date or a time.
+    /// The columns that were left out, as an index, a date, a time or remarks.
     pub ignored: Vec<String>,
 }
 

@@ -3,7 +3,7 @@ use super::*;
 const CLEAN: &str = "u,p,x2,x10\n0.5,-1,1234.5,4\n0.25,2,-0.125,8\n";
 const VALUES: [[f64; 4]; 2] = [[0.5, -1.0, 1234.5, 4.0], [0.25, 2.0, -0.125, 8.0]];
 
-const SAVED: [&str; 13] = [
+const SAVED: [&str; 14] = [
     CLEAN,
     "\u{feff}u,p,x2,x10\r\n0.5,-1,1234.5,4\r\n0.25,2,-0.125,8",
     "sep=;\nu;p;x2;x10\n0,5;-1;1.234,5;4\n0,25;2;-0,125;8\n",
@@ -14,6 +14,7 @@ const SAVED: [&str; 13] = [
     "when,u,p,x2,x10,,\n2024-01-31,0.5,-1,1234.5,4,,\n2024-02-01,0.25,2,-0.125,8,,\n",
     "Tag;u;p;x2;x10\n31.01.2024 9:30;0.5;-1;1234.5;4\n1.2.2024 9:30;0.25;2;-0.125;8\n",
     "Time [s],u (V),p,x2,x10\n1700000000.1,0.5,-1,1234.5,4\n1700000000.2,0.25,2,-0.125,8\n",
+    "u,p,x2,x10,Remarks\n0.5,-1,1234.5,4,\n0.25,2,-0.125,8,checked at 9\n",
     "# u,p,x2,x10\n5e-01,-1e+00,1.2345e+03,4e+00\n2.5e-01,2e+00,-1.25e-01,8e+00\n",
     "\"u\",\"p\",\"x2\",\"x10\"\n\"0,5\",-1,\"1234,5\",4\n\"0,25\",2,\"-0,125\",8\n",
     "u,p,x2,x10\n0.5,-1,\"1,234.5\",4\n0.25,2,-0.125,8\n",
@@ -82,6 +83,9 @@ fn a_bad_table_is_refused_with_its_place_and_cause() {
         ("u,p,x\n1,5,2,3\n", "line 2 has 4 cells, and the header names 3: decimal commas"),
         ("u,p,,x\n1,2,3,4\n", "line 2: column 3 has a value, and no name"),
         ("u,p,x\n1,2,3\n4,5,n/a\n", "line 3, column \"x\": \"n/a\" is not a number"),
+        ("u,p,x\n1,2,broken\n4,5,6\n", "line 2, column \"x\": \"broken\" is not a number"),
+        ("u,p,x,y\n1,2,3,NA\n4,5,6,NA\n", "\"NA\" is not a number"),
+        ("row,u,p,x\n1,1,2,3\n2,4,5,6\nSum,5,7,9\n", "line 4, column \"row\": \"Sum\" is no date"),
         ("u,p,x\n1,2,NaN\n", "not a finite number"),
         ("u,p,x\n1,2,1e39\n", "not a finite number"),
         ("u;p;x\n1,5;2;3\n4;5.5;6\n", "line 3, column \"p\": \"5.5\" lacks the decimal comma"),

@@ -11,8 +11,19 @@ use super::{Parsed, Trajectory, quoted, refuse};
 const MAX_TITLE_LINES: usize = 100;
 
 /// Names that say by themselves that a column holds no state.
-const INDEX_NAMES: [&str; 11] =
-    ["", "unnamed: 0", "index", "idx", "id", "row", "step", "date", "time", "datetime", "timestamp"];
+const INDEX_NAMES: [&str; 11] = [
+    "",
+    "unnamed: 0",
+    "index",
+    "idx",
+    "id",
+    "row",
+    "step",
+    "date",
+    "time",
+    "datetime",
+    "timestamp",
+];
 
 /// Words that stand for a missing number, so a column of them is no column of remarks.
 const MISSING: [&str; 4] = ["na", "n/a", "null", "none"];
@@ -208,7 +219,9 @@ impl<'a> Table<'a> {
             if self.delimiter == b';' { (Decimal::Comma, '.') } else { (Decimal::Point, ',') };
         let (mut shown, mut doubt) = (None, None);
         self.for_each_row(|line, row| {
-            for (column, cell) in columns.iter().zip(row).filter(|(column, _)| column.kind == Kind::Numbers) {
+            for (column, cell) in
+                columns.iter().zip(row).filter(|(column, _)| column.kind == Kind::Numbers)
+            {
                 shown = shown.or_else(|| Decimal::shown_by(cell.trim()));
                 if doubt.is_none()
                     && cell.contains(unusual_mark)
@@ -253,7 +266,9 @@ impl<'a> Table<'a> {
             }
             let cells = row.len();
             if cells < width {
-                refuse!("line {line} has {cells} of the header's {width} cells: it is cut short, or no row");
+                refuse!(
+                    "line {line} has {cells} of the header's {width} cells: it is cut short, or no row"
+                );
             }
             if !row.iter().skip(width).all(is_blank) {
                 let hint = if self.delimiter == b',' { ": decimal commas need quotes" } else { "" };

@@ -126,7 +126,7 @@ const when = isWhole ? `Step ${count(peak.step)}` : steps ? "After the last whol
 byId("peak-title").append(`${when}, with the peak`);
 purposes.forEach((name, n) => {
   const amount = html("span", { class: "muted" }, size(peak.stack[n]));
-  const isUsed = sites.some((site) => site.purpose === n);
+  const isUsed = [...ledger.peak_step.points, ...ledger.run.points].some((point) => point.stack[n]);
   if (isUsed) byId("legend").append(html("li", {}, swatch(colour(n)), `${name} `, amount));
 });
 showAlerts();

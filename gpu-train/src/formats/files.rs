@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 const MAX_ENTRIES: usize = 200_000;
 
 /// Parses the whole of a file that is not empty and not over `limit`.
-pub fn parse<T>(
+pub(super) fn parse<T>(
     path: &Path,
     limit: ByteSize,
     parser: impl FnOnce(&[u8]) -> Parsed<T>,
@@ -77,9 +77,15 @@ pub fn lowercase_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// Writes what an encoder made.
-pub fn write(path: &Path, encoded: Result<Vec<u8>, impl ToString>) -> Result<()> {
-    let failed = |reason| Error::data(path, format!("cannot write it: {reason}"));
-    let bytes = encoded.map_err(|error| failed(error.to_string()))?;
-    fs::write(path, bytes).map_err(|error| failed(error.to_string()))
+/// Writes a file whole, or leaves the old one. A link, a pipe or a terminal is written through.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let failed = |error| Error::write(path, error);
+    if path.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+        return fs::write(path, bytes).map_err(failed);
+    }
+    let draft = path.with_added_extension(format!("{}.partial", std::process::id()));
+    fs::write(&draft, bytes).and_then(|()| fs::rename(&draft, path)).map_err(|error| {
+        let _ = fs::remove_file(&draft);
+        failed(error)
+    })
 }

@@ -6,7 +6,7 @@
 mod audio;
 mod budget;
 mod csv;
-mod files;
+pub(crate) mod files;
 mod idx;
 mod npy;
 mod number;

@@ -30,7 +30,7 @@ pub fn write_png_grid(path: &Path, pixels: &[f32], height: usize, width: usize) 
             canvas[(top + at / width) * across + left + at % width] = (value * 255.0).round() as u8;
         }
     }
-    files::write(path, encode(&canvas, across, down))
+    files::write(path, &encode(&canvas, across, down).map_err(|error| Error::write(path, error))?)
 }
 
 fn encode(canvas: &[u8], across: usize, down: usize) -> Result<Vec<u8>, png::EncodingError> {

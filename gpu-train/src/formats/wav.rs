@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use super::{Parsed, files, refuse};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// The sample rates that are taken, in hertz.
 pub const RATES: RangeInclusive<u32> = 1_000..=768_000;
@@ -128,5 +128,5 @@ pub fn write_wav(path: &Path, samples: &[f32], rate: u32) -> Result<()> {
         writer.finalize()?;
         Ok(bytes.into_inner())
     };
-    files::write(path, encode())
+    files::write(path, &encode().map_err(|error| Error::write(path, error))?)
 }

@@ -11,7 +11,8 @@ use std::path::Path;
 use gpu_tensor::Device;
 use serde_json::json;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::formats::files;
 use ledger::{Ledger, PURPOSES};
 
 /// Watches a device's memory, and writes a page that shows who held it and when.
@@ -62,7 +63,7 @@ impl MemoryReport {
 
     /// Writes the page for all that has happened so far, also in a step that failed.
     pub fn write(&mut self, path: &Path) -> Result<()> {
-        std::fs::write(path, self.page()).map_err(|error| Error::data(path, error))
+        files::write(path, self.page().as_bytes())
     }
 
     fn data(&mut self) -> serde_json::Value {

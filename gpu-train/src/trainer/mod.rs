@@ -56,6 +56,7 @@ pub struct Trainer<'a> {
     folder: Option<(PathBuf, Earlier)>,
     save_every: Option<usize>,
     interrupt: Interrupt,
+    report: Option<(PathBuf, String)>,
     quiet: bool,
 }
 
@@ -74,6 +75,7 @@ impl<'a> Trainer<'a> {
             folder: None,
             save_every: None,
             interrupt: Interrupt::new(),
+            report: None,
             quiet: false,
         }
     }
@@ -113,6 +115,11 @@ impl<'a> Trainer<'a> {
     /// Saves and stops when `interrupt` is raised, as [`Interrupt::on_signals`] is by Ctrl-C.
     pub fn stop_on(self, interrupt: &Interrupt) -> Self {
         Self { interrupt: interrupt.clone(), ..self }
+    }
+
+    /// Writes a [`MemoryReport`](crate::MemoryReport) to `path` however the run ends, on a dry run too.
+    pub fn report(self, path: impl Into<PathBuf>, title: impl Into<String>) -> Self {
+        Self { report: Some((path.into(), title.into())), ..self }
     }
 
     /// Whether to show nothing on standard error.

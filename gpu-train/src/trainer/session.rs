@@ -11,6 +11,7 @@ use super::{History, Step, Trainer};
 use crate::checkpoint::Checkpoint;
 use crate::data::{Loader, Position};
 use crate::error::{Error, Result};
+use crate::report::MemoryReport;
 
 const SAVE_EVERY: Duration = Duration::from_secs(60);
 /// How often the metrics are flushed, and hold the device's memory, which takes a driver call.
@@ -22,6 +23,7 @@ pub(super) struct Session<'a> {
     trainer: Trainer<'a>,
     folder: Option<Folder>,
     progress: Option<Progress>,
+    report: Option<MemoryReport>,
     history: History,
     /// Where the loader stood after the last whole step.
     position: Position,
@@ -54,6 +56,13 @@ impl<'a> Session<'a> {
             loader.seek(checkpoint.position());
             (history.first_loss, history.final_loss) = checkpoint.losses().unzip();
         }
+        let mut report = None;
+        if let Some((path, title)) = &trainer.report {
+            // A path that cannot be written should fail now, and not after the run.
+            report
+                .insert(MemoryReport::start_after(history.steps, &trainer.device, title.clone()))
+                .write(path)?;
+        }
         let progress = (is_real && !trainer.quiet)
             .then(|| Progress::new(&trainer.device, history.steps, trainer.steps));
         let (position, now) = (loader.position(), Instant::now());
@@ -61,6 +70,7 @@ impl<'a> Session<'a> {
             trainer,
             folder,
             progress,
+            report,
             history,
             position,
             is_torn: false,
@@ -82,7 +92,10 @@ impl<'a> Session<'a> {
         loader: &mut Loader<B>,
         step: &mut StepFn<'_, B>,
     ) -> Result<History> {
-        match self.take_steps(loader, step) {
+        let outcome = self.take_steps(loader, step);
+        let report = self.report.take().zip(self.trainer.report.take());
+        let written = report.map_or(Ok(()), |(mut report, (path, _))| report.write(&path));
+        match outcome.and(written) {
             Ok(()) => Ok(History { elapsed: self.started.elapsed(), ..self.history }),
             Err(cause)
                 if matches!(cause, Error::Interrupted) || cause.out_of_memory().is_some() =>
@@ -110,6 +123,7 @@ impl<'a> Session<'a> {
                 return Err(Error::Interrupted);
             }
             self.take_step(loader, step)?;
+            self.report.iter_mut().for_each(|report| report.end_step(self.history.final_loss));
             let done = self.history.steps;
             let is_save_due = match self.trainer.save_every {
                 Some(every) => done.is_multiple_of(every),

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod doctor;
 mod job;
 mod options;
 mod outcome;
@@ -27,6 +28,7 @@ fn command() -> Command {
     let train = with_recipes("train", |command| command);
     let plan = with_recipes("plan", plan::Options::augment_args);
     let sample = sample::Options::augment_args(Command::new("sample"));
+    let doctor = doctor::Options::augment_args(Command::new("doctor"));
     Command::new("gpu-train")
         .about("Trains models within a memory budget")
         .version(env!("CARGO_PKG_VERSION"))
@@ -36,6 +38,9 @@ fn command() -> Command {
         .subcommand(train.about("Train one of the ready recipes on your data"))
         .subcommand(plan.about("Say what memory `train` would need, with no GPU"))
         .subcommand(sample.about("Write text, sound, images or equations from a run's checkpoint"))
+        .subcommand(
+            doctor.about("Show the cards and libraries, test them, and say what to install"),
+        )
 }
 
 /// Does what was asked, and returns what goes to standard output.
@@ -55,7 +60,11 @@ fn note(line: impl std::fmt::Display) {
 }
 
 fn main() -> ExitCode {
-    match dispatch(&command().get_matches()).map(|output| writeln!(io::stdout(), "{output}")) {
+    let matches = command().get_matches();
+    if let Some(matches) = matches.subcommand_matches("doctor") {
+        return doctor::run(matches.get_flag("verbose"));
+    }
+    match dispatch(&matches).map(|output| writeln!(io::stdout(), "{output}")) {
         Ok(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
             note(format_args!("error: cannot write the result: {error}"));
             ExitCode::FAILURE

@@ -43,6 +43,10 @@ pub struct Options {
     #[command(flatten)]
     pub hardware: Hardware,
 
+    /// Write a page that shows who held the memory, and when
+    #[arg(long, value_name = "FILE.html", value_parser = html_file)]
+    pub report: Option<PathBuf>,
+
     /// Print the result as one line of JSON
     #[arg(long)]
     pub json: bool,
@@ -125,6 +129,12 @@ impl Hardware {
 
 pub fn parsed<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
     T::from_arg_matches(matches).map_err(|error| Error::Usage(error.to_string()))
+}
+
+/// So that a slip of the hand cannot put the page over the data or a checkpoint.
+fn html_file(text: &str) -> Result<PathBuf, &'static str> {
+    let is_html = [".html", ".htm"].iter().any(|end| text.to_lowercase().ends_with(end));
+    is_html.then(|| text.into()).ok_or("expected a name that ends in .html")
 }
 
 /// Parses a count from 1 to `most`.

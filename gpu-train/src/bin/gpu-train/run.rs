@@ -97,6 +97,10 @@ impl<'a> Run<'a> {
         if let Some(max_norm) = clip {
             trainer = trainer.clip(max_norm);
         }
+        if let Some(Options { report: Some(path), data, .. }) = self.options {
+            let name = data.file_name().unwrap_or(data.as_os_str());
+            trainer = trainer.report(path, format!("Training on {}", name.display()));
+        }
         let Some(options @ Options { out: Some(folder), .. }) = self.options else {
             return trainer;
         };

@@ -1,0 +1,81 @@
+//! `plan`, and the advice that follows running out of memory, against real runs.
+
+use crate::command::{RECIPES, Workspace};
+
+/// `planned` is the flag with which `plan` stands for `device`.
+fn assert_plans_hold(planned: &str, device: &str) {
+    let workspace = Workspace::new();
+    for recipe in RECIPES {
+        let plan = |flags: &str| workspace.json(&format!("plan {recipe} {planned} {flags}"));
+        let train = |flags: &str| {
+            workspace.json(&format!("train {recipe} --device {device} --steps 12 {flags}"))
+        };
+        let free = plan("");
+        assert_eq!(free["peak_live_bytes"], train("")["peak_live_bytes"], "{recipe}");
+        let shares = free["peak_by_purpose"].as_object().unwrap().values();
+        assert_eq!(free["peak_live_bytes"], shares.filter_map(|n| n.as_u64()).sum::<u64>());
+
+        let budget = format!("--budget {}", free["smallest_budget_bytes"]);
+        let tight = plan(&budget);
+        assert_eq!(tight["fits"], true, "{recipe}");
+        assert_eq!(tight["peak_live_bytes"], train(&budget)["peak_live_bytes"], "{recipe}");
+    }
+}
+
+#[test]
+fn a_plan_for_the_cpu_gives_its_peak_and_a_budget_that_trains() {
+    assert_plans_hold("--device cpu", "cpu");
+}
+
+#[test]
+fn a_plan_gives_the_peak_of_a_longer_dry_run() {
+    assert_plans_hold("", "dry-run");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_plan_gives_the_peak_of_a_gpu_and_a_budget_that_trains() {
+    assert_plans_hold("", "cuda:0");
+}
+
+#[test]
+fn a_plan_counts_the_context_of_a_card_and_finds_the_largest_batch() {
+    let workspace = Workspace::new();
+    let audio = "audio --data tones.wav --length 500";
+    let plan = |flags: &str| workspace.json(&format!("plan {audio} {flags}"));
+    assert_eq!(plan("--card 1GiB")["fits"], false);
+    assert_eq!(plan("--card 3GiB --budget 50%")["limit_bytes"], 1 << 30);
+    workspace.run(&format!("plan {audio} --budget 50%")).assert_fails(2, "needs --card");
+
+    let roomy = plan("--card 2GiB");
+    let extra = |rung: usize| roomy["budgets"][rung]["extra_compute"].as_f64().unwrap();
+    assert!(roomy["fits"] == true && extra(0) > extra(3) && extra(3) > 0.0, "{roomy}");
+    let batch = roomy["largest_batch"].as_u64().unwrap();
+    let status = |batch| {
+        let flags = format!("--device dry-run --budget 1GiB --steps 5 --batch {batch}");
+        workspace.run(&format!("train {audio} {flags}")).status
+    };
+    assert_eq!([batch, batch * 11 / 10].map(status), [0, 3]);
+
+    let text = workspace.run(&format!("plan {audio} --card 2GiB")).output;
+    for expected in ["activations", "near-smallest budget", "it fits in 1.00 GiB", "largest batch"]
+    {
+        assert!(text.contains(expected), "{text}");
+    }
+}
+
+#[test]
+fn out_of_memory_it_saves_and_names_a_budget_and_a_batch_that_fit() {
+    let workspace = Workspace::new();
+    let train = "train audio --data tones.wav --channels 8 --layers 3 --length 128 --device cpu";
+    let train = format!("{train} --out run --resume");
+    workspace.json(&format!("{train} --batch 1 --steps 2"));
+    let failed = workspace.run(&format!("{train} --batch 32 --steps 4 --budget 2MiB"));
+    failed.assert_fails(3, "stopped after 2 steps, and saved them in run/checkpoint.safetensors");
+
+    let between =
+        |start, end| failed.errors.split(start).nth(1).unwrap().split(end).next().unwrap();
+    let (budget, batch) = (between("a budget of ", " fits"), between("a batch of ", " in"));
+    workspace.json(&format!("{train} --batch 32 --steps 4 --budget {}", budget.replace(' ', "")));
+    workspace.json(&format!("{train} --batch {batch} --steps 6 --budget 2MiB"));
+}

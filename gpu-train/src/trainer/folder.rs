@@ -34,23 +34,20 @@ impl Folder {
     pub fn open(path: &Path, earlier: Earlier) -> Result<(Self, Option<Checkpoint>)> {
         let failed = |error| Error::write(path, error);
         fs::create_dir_all(path).map_err(failed)?;
+        if earlier == Earlier::Refuse && holds_work(path) {
+            let reason = "it holds an earlier run: resume or overwrite it, or choose another";
+            return Err(Error::data(path, reason));
+        }
         let metrics = File::options().read(true).append(true).create(true).open(path.join(METRICS));
         let metrics = metrics.map_err(failed)?;
         // Any other failure means a file system that has no locks.
         if let Err(TryLockError::WouldBlock) = metrics.try_lock() {
             return Err(Error::data(path, "another run is using it"));
         }
-        let has_metrics = metrics.metadata().map_err(failed)?.len() > 0;
         let folder = Self { path: path.into(), metrics: BufWriter::new(metrics) };
-        let has_checkpoint = folder.checkpoint().try_exists().map_err(failed)?;
-        let checkpoint = match earlier {
-            Earlier::Refuse if has_checkpoint || has_metrics => {
-                let reason = "it holds an earlier run: resume or overwrite it, or choose another";
-                return Err(Error::data(path, reason));
-            }
-            Earlier::Resume if has_checkpoint => Some(Checkpoint::open(folder.checkpoint())?),
-            _ => None,
-        };
+        let resumes =
+            earlier == Earlier::Resume && folder.checkpoint().try_exists().map_err(failed)?;
+        let checkpoint = resumes.then(|| Checkpoint::open(folder.checkpoint())).transpose()?;
         Ok((folder, checkpoint))
     }
 
@@ -101,6 +98,16 @@ impl Folder {
 
     fn unwritable(&self, error: io::Error) -> Error {
         Error::write(&self.path.join(METRICS), error)
+    }
+}
+
+/// A run that never finished a step, as when its budget was too small, leaves nothing to lose.
+fn holds_work(folder: &Path) -> bool {
+    let checkpoint = folder.join(Checkpoint::FILE_NAME);
+    match fs::metadata(folder.join(METRICS)).map(|metrics| metrics.len()) {
+        Ok(1..) => true,
+        Ok(0) if Checkpoint::open(&checkpoint).is_ok_and(|saved| saved.steps() == 0) => false,
+        _ => checkpoint.exists(),
     }
 }
 

@@ -68,8 +68,10 @@ fn a_plan_counts_the_context_of_a_card_and_finds_the_largest_batch() {
 fn out_of_memory_it_saves_and_names_a_budget_and_a_batch_that_fit() {
     let workspace = Workspace::new();
     let train = "train audio --data tones.wav --channels 8 --layers 3 --length 128 --device cpu";
+    let unstarted = workspace.run(&format!("{train} --out run --batch 32 --budget 2MiB"));
+    unstarted.assert_fails(3, "stopped after 0 steps, and saved them");
+    workspace.json(&format!("{train} --out run --batch 1 --steps 2"));
     let train = format!("{train} --out run --resume");
-    workspace.json(&format!("{train} --batch 1 --steps 2"));
     let failed = workspace.run(&format!("{train} --batch 32 --steps 4 --budget 2MiB"));
     failed.assert_fails(3, "stopped after 2 steps, and saved them in run/checkpoint.safetensors");
 

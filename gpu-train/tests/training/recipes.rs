@@ -10,6 +10,19 @@ use crate::command::{RECIPES, SYSTEM, Workspace};
 const CPU: &str = "--device cpu --out run";
 
 #[test]
+fn every_recipe_starts_from_about_the_same_loss_in_bf16() {
+    let workspace = Workspace::new();
+    for recipe in RECIPES {
+        let [single, half] = ["f32", "bf16"].map(|precision| {
+            workspace
+                .json(&format!("train {recipe} --device cpu --steps 2 --precision {precision}"))
+        });
+        let ratio = half["first_loss"].as_f64().unwrap() / single["first_loss"].as_f64().unwrap();
+        assert!((ratio - 1.0).abs() < 0.02 && half["checksum"] != single["checksum"], "{recipe}");
+    }
+}
+
+#[test]
 fn text_is_sampled_from_its_checkpoint() {
     let workspace = Workspace::new();
     let flags = "--hidden 24 --batch 4 --length 16 --learning-rate 0.03 --sample-length 60";

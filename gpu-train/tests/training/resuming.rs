@@ -92,6 +92,21 @@ fn a_resumed_run_keeps_its_flags_unless_they_are_given_again() {
     assert_eq!(workspace.json(&format!("{resume} --steps 95 --batch 7"))["steps"], 95);
 }
 
+/// The fixture is 5 steps of [`DYNAMICS`] by the first release. It is never to be written again.
+#[test]
+fn a_run_of_version_1_resumes_for_good() {
+    let workspace = Workspace::new();
+    fs::create_dir(workspace.path("run")).unwrap();
+    let fixture = include_bytes!("fixtures/version-1-run.safetensors");
+    fs::write(workspace.path("run/checkpoint.safetensors"), fixture).unwrap();
+    let [resumed, whole] = ["--out run --resume", ""]
+        .map(|flags| workspace.json(&format!("{DYNAMICS} --steps 10 {flags}")));
+    assert_eq!(resumed["losses"].as_array().unwrap().len(), 5);
+    for field in ["first_loss", "final_loss"] {
+        assert!((resumed[field].as_f64().unwrap() - whole[field].as_f64().unwrap()).abs() < 1e-5);
+    }
+}
+
 #[test]
 fn an_earlier_run_is_never_touched_unasked() {
     let workspace = Workspace::new();

@@ -3,6 +3,7 @@
 mod layers;
 mod modules;
 mod optimizers;
+mod precision;
 
 use std::fmt::Debug;
 

@@ -92,10 +92,29 @@ fn every_type_that_python_writes_is_read() -> Result {
 }
 
 #[test]
+fn bf16_is_written_and_read_as_it_is_and_rounded_to_when_loaded() -> Result {
+    let (_folder, path, device) = setting()?;
+    let full = Tensor::from_slice(&[259f32, -0.1], &[2], &device)?;
+    let half = full.to_dtype(DType::Bf16)?;
+    Writer::new().tensor("full", &full).tensor("half", &half).save(&path)?;
+    let (bytes, expected) = (fs::read(&path)?, [0x82, 0x43, 0xcd, 0xbd]);
+    let stored = ::safetensors::SafeTensors::deserialize(&bytes)?.tensor("half")?;
+    assert_eq!((stored.dtype(), stored.data()), (::safetensors::Dtype::BF16, &expected[..]));
+
+    let (file, weight) = (Reader::open(&path)?, Parameter::new(half.zeros_like()?)?);
+    file.load().module("full", &weight).partial(true).run()?;
+    for tensor in [file.tensor("half", &device)?, weight.tensor()] {
+        assert_eq!((tensor.dtype(), tensor.to_bytes()?), (DType::Bf16, expected.to_vec()));
+    }
+    Ok(())
+}
+
+#[test]
 fn a_value_that_the_model_cannot_hold_changes_nothing() -> Result {
     let (_folder, path, device) = setting()?;
     let number = |value: f64| Tensor::from_slice(&[value], &[], &device);
-    for (value, dtype) in [(1e300, DType::F32), (0.5, DType::I64), (256.0, DType::U8)] {
+    let floats = [(1e300, DType::F32), (3.4e38, DType::Bf16)];
+    for (value, dtype) in floats.into_iter().chain([(0.5, DType::I64), (256.0, DType::U8)]) {
         Writer::new().tensor("0", &number(1.0)?).tensor("1", &number(value)?).save(&path)?;
         let zero = || Parameter::buffer(Tensor::zeros(&[], dtype, &device)?);
         let model = [zero()?, zero()?];

@@ -13,6 +13,7 @@ use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
 use crate::scope::{self, Scope};
+use crate::storage::Storage;
 use crate::tensor::Tensor;
 use crate::update::Update;
 
@@ -48,6 +49,8 @@ pub(crate) struct State {
     /// Dense, and the whole of its storage.
     pub value: Tensor,
     pub version: u64,
+    /// A copy in `bf16` for as long as some op holds it, and the version that it is of.
+    pub rounded: Option<(Weak<Storage>, u64)>,
 }
 
 impl Parameter {
@@ -80,7 +83,7 @@ impl Parameter {
         };
         let tag = Tag { purpose, ..scope::tag("Parameter::new") };
         let value = own_storage(value, tag)?;
-        let state = Mutex::new(State { value, version: 0 });
+        let state = Mutex::new(State { value, version: 0, rounded: None });
         let parameter =
             Self(Arc::new(Inner { role, tag, frozen: false.into(), name: None.into(), state }));
         parameter.claim(&parameter.state().value);
@@ -213,7 +216,7 @@ impl Parameter {
     pub(crate) fn restore(&self, value: Tensor) {
         self.claim(&value);
         let mut state = self.state();
-        *state = State { value, version: state.version + 1 };
+        *state = State { value, version: state.version + 1, rounded: None };
     }
 
     /// The state, if it is still that of `version`.

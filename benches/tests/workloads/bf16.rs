@@ -3,7 +3,7 @@
 use gpu_benches::Case;
 use gpu_tensor::{Device, DeviceBuilder, Precision};
 
-use crate::small::{ALL, CONV, LSTM_SEQ, assert_tight_budgets_change_no_bit, cpu};
+use crate::small::{ALL, CONV, LSTM, LSTM_SEQ, assert_tight_budgets_change_no_bit, cpu};
 use crate::{MIB, assert_flat, measure};
 
 fn mixed(device: DeviceBuilder) -> DeviceBuilder {
@@ -45,7 +45,8 @@ fn every_workload_runs_with_the_same_bits_whether_fusion_is_on_or_off() {
 
 #[test]
 fn a_tight_budget_evicts_and_keeps_the_checksum() {
-    assert_tight_budgets_change_no_bit(mixed(cpu()));
+    // At this size, most of the convolution's peak is the CPU's scratch.
+    assert_tight_budgets_change_no_bit(mixed(cpu()), &[(LSTM, 50), (LSTM_SEQ, 70), (CONV, 95)]);
 }
 
 #[test]
@@ -55,5 +56,5 @@ fn a_gpu_in_bf16_has_the_peak_of_the_dry_run_and_keeps_its_checksum_in_a_tight_b
         let [gpu, dry_run] = [Device::cuda(0), Device::dry_run()].map(|on| peak(case, mixed(on)));
         assert_eq!(gpu, dry_run, "{case}");
     }
-    assert_tight_budgets_change_no_bit(mixed(Device::cuda(0)));
+    assert_tight_budgets_change_no_bit(mixed(Device::cuda(0)), &[(LSTM_SEQ, 70), (CONV, 90)]);
 }

@@ -6,7 +6,7 @@ use gpu_tensor::{ByteSize, Device, DeviceBuilder};
 use crate::{assert_flat, measure};
 
 pub const CONV: &str = "conv batch=2 dilation=8 length=600";
-const LSTM: &str = "lstm length=40 batch=8 hidden=32";
+pub const LSTM: &str = "lstm length=40 batch=8 hidden=32";
 const LITERAL_LSTM: &str = "lstm length=40 batch=8 hidden=32 literal=1";
 pub const LSTM_SEQ: &str = "lstm-seq length=200 batch=8 hidden=16";
 const BATCHNORM_WGAN: &str = "wgan batch=2 hidden=64 batchnorm=1";
@@ -58,9 +58,12 @@ fn the_checksum_follows_the_seed_and_not_the_threads() {
     assert_ne!(checksum(cpu()), checksum(cpu().seed(1)));
 }
 
-pub fn assert_tight_budgets_change_no_bit(device: DeviceBuilder) {
+/// Budgets that force eviction, as percentages of the usual peak.
+const TIGHT: [(&str, usize); 4] = [(LSTM, 50), (LITERAL_LSTM, 50), (LSTM_SEQ, 70), (CONV, 85)];
+
+pub fn assert_tight_budgets_change_no_bit(device: DeviceBuilder, cases: &[(&str, usize)]) {
     let workspace = device.clone().open().unwrap().memory().workspace;
-    for (case, percent) in [(LSTM, 50), (LITERAL_LSTM, 50), (LSTM_SEQ, 70), (CONV, 85)] {
+    for &(case, percent) in cases {
         let free = measure(case, device.clone(), 1);
         let budget = workspace + (free.peak_live_bytes - workspace) * percent / 100;
         let tight = measure(case, device.clone().budget(ByteSize(budget)), 1);
@@ -71,13 +74,13 @@ pub fn assert_tight_budgets_change_no_bit(device: DeviceBuilder) {
 
 #[test]
 fn a_tight_budget_evicts_and_keeps_the_checksum() {
-    assert_tight_budgets_change_no_bit(cpu());
+    assert_tight_budgets_change_no_bit(cpu(), &TIGHT);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_tight_budget_on_a_gpu_evicts_and_keeps_the_checksum() {
-    assert_tight_budgets_change_no_bit(Device::cuda(0));
+    assert_tight_budgets_change_no_bit(Device::cuda(0), &TIGHT);
 }
 
 #[test]

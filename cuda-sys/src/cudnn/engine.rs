@@ -48,7 +48,7 @@ fn graph(
 }
 
 /// The heuristic's engine configurations whose arithmetic is allowed, with those that would have
-/// to be compiled last.
+/// to be compiled last, and those without tensor cores late if the operands suit tensor cores.
 fn candidates(
     api: &Api,
     graph: &Arc<Descriptor>,
@@ -62,7 +62,7 @@ fn candidates(
     let configs = heuristic
         .get_parts(sys::CUDNN_ATTR_ENGINEHEUR_RESULTS, sys::CUDNN_BACKEND_ENGINECFG_DESCRIPTOR)?;
 
-    let (mut ready, mut compiled) = (Vec::new(), Vec::new());
+    let mut ranked = Vec::new();
     for config in configs {
         let engine = Descriptor::new(api, sys::CUDNN_BACKEND_ENGINE_DESCRIPTOR)?;
         config.read(sys::CUDNN_ATTR_ENGINECFG_ENGINE, &mut [engine.raw()])?;
@@ -72,11 +72,18 @@ fn candidates(
             engine.get(sys::CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, sys::cudnnBackendBehaviorNote_t(0))?;
         if notes.iter().all(|&note| allows(convolution, note)) {
             let compiles = behaviour.contains(&sys::CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
-            if compiles { &mut compiled } else { &mut ready }.push(config);
+            let plain = !notes.contains(&sys::CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+            ranked.push(((compiles, plain && suits_tensor_cores(convolution)), config));
         }
     }
-    ready.append(&mut compiled);
-    Ok(ready)
+    ranked.sort_by_key(|&(rank, _)| rank);
+    Ok(ranked.into_iter().map(|(_, config)| config).collect())
+}
+
+/// 16-bit channels, innermost and in eights. For some strided 1 by 1 kernels, the heuristic still
+/// puts an engine without tensor cores first.
+fn suits_tensor_cores(Convolution { element, x, w, .. }: &Convolution) -> bool {
+    element.bytes() == 2 && x.strides[1] == 1 && w.dims[..2].iter().all(|size| size % 8 == 0)
 }
 
 fn allows(convolution: &Convolution, note: sys::cudnnBackendNumericalNote_t) -> bool {

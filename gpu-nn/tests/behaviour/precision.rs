@@ -23,6 +23,7 @@ fn results(precision: Precision) -> Result<Vec<Tensor>> {
         .then(ConvTranspose1d::new(8, 8, 3, device)?)
         .then(GroupNorm::new(2, 8, device)?)
         .then(Dropout::new(0.2)?)
+        .then(Linear::new(10, 10, device)?)
         .then(LayerNorm::new(&[10], device)?);
     let (gru, lstm) = (Gru::new(10, 8, device)?, Lstm::new(8, 8, device)?);
     let head = Linear::new(8, 4, device)?;
@@ -48,7 +49,8 @@ fn results(precision: Precision) -> Result<Vec<Tensor>> {
     let total = Tensor::stack(&results, 0)?.sum(..)?;
     let slopes = Backward::of(&total).wanting([&input]).record(true).run()?;
     let gradients = (total + slopes.get(&input).unwrap().norm(2, ..))?.backward()?;
-    results.extend(gradients.iter().map(|(_, gradient)| gradient.clone()));
+    let weights = [body.parameters(), gru.parameters(), lstm.parameters(), head.parameters()];
+    results.extend(weights.concat().iter().map(|weight| gradients.get(weight).unwrap().clone()));
     results.push(state.c);
     body.set_training(false);
     results.push(body.forward(&input)?.var(.., 0)?);

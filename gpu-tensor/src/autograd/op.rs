@@ -6,11 +6,12 @@ use gpu_alloc::Tag;
 
 use super::Flow;
 use super::node::{Body, Edge, Edges, Lease, Node, Source, State};
+use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::layout::{Layout, dims};
 use crate::parameter::{Parameter, Role};
 use crate::scope::{self, Scope, ScopeGuard};
-use crate::storage::{LEASED, common_device};
+use crate::storage::{LEASED, Storage, common_device};
 use crate::tensor::Tensor;
 
 /// An op with a gradient of its own, while its forward pass is being computed.
@@ -94,6 +95,13 @@ impl Op {
         Saved { origin: Origin::Input(index), ..self.save(tensor) }
     }
 
+    /// [`Op::save_input`] for a factor that is read as `dtype`. The products that come after this
+    /// and before its gradient share one rounded copy of a weight.
+    pub(crate) fn save_factor(&self, index: usize, tensor: &Tensor, dtype: DType) -> Result<Saved> {
+        let _rounded = tensor.rounded_weight(dtype)?.map(|copy| copy.storage);
+        Ok(Saved { _rounded, ..self.save_input(index, tensor) })
+    }
+
     /// Keeps `tensor`, which is output `index`, for the gradient.
     pub fn save_output(&self, index: usize, tensor: &Tensor) -> Saved {
         Saved { origin: Origin::Output(index), ..self.save(tensor) }
@@ -117,6 +125,7 @@ impl Op {
         Saved {
             kept: weight.unwrap_or_else(|| Kept::Tensor(tensor.untracked())),
             origin: Origin::Other,
+            _rounded: None,
         }
     }
 
@@ -170,6 +179,7 @@ impl Drop for Op {
 pub struct Saved {
     kept: Kept,
     pub(super) origin: Origin,
+    _rounded: Option<Arc<Storage>>,
 }
 
 enum Kept {

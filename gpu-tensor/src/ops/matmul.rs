@@ -132,9 +132,10 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
     }
 
     let op = Op::new(name, &operands)?;
-    let y = product(&x, &weight.t()?, bias, factor_type(&[&x, weight]))?;
-    let x = op.tracks(1).then(|| op.save_input(0, &x));
-    let weight = op.tracks(0).then(|| op.save_input(1, weight));
+    let dtype = factor_type(&[&x, weight]);
+    let saved = op.tracks(0).then(|| op.save_factor(1, weight, dtype)).transpose()?;
+    let y = product(&x, &weight.t()?, bias, dtype)?;
+    let (x, weight) = (op.tracks(1).then(|| op.save_input(0, &x)), saved);
     let y = op.finish(y, move |flow| {
         let gradient = flow.gradient()?;
         if let Some(x) = x.as_ref().filter(|_| flow.wants(1)) {
@@ -156,9 +157,10 @@ fn multiply(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 /// The same with a result of `dtype`, so that a weight's gradient is never rounded to `bf16`.
 pub(crate) fn multiply_as(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
     let op = Op::new("matmul", &[a, b])?;
+    let factors = factor_type(&[a, b]);
+    let saved_a = op.tracks(1).then(|| op.save_factor(0, a, factors)).transpose()?;
+    let saved_b = op.tracks(0).then(|| op.save_factor(1, b, factors)).transpose()?;
     let y = product(a, b, None, dtype)?;
-    let saved_a = op.tracks(1).then(|| op.save_input(0, a));
-    let saved_b = op.tracks(0).then(|| op.save_input(1, b));
     op.finish(y, move |flow| {
         let gradient = flow.gradient()?;
         if let Some(a) = saved_a.as_ref().filter(|_| flow.wants(1)) {

@@ -1,8 +1,11 @@
 //! Where mixed precision rounds to `bf16`, and where it widens again.
 
+use std::sync::Arc;
+
 use crate::device::Precision;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::layout::Layout;
 use crate::scope;
 use crate::tensor::Tensor;
 
@@ -28,10 +31,13 @@ impl Tensor {
     /// The values for a kernel to read as `dtype`, with no gradient. What is broadcast stays so.
     ///
     /// An op saves the original and converts it again for its gradient, since a saved copy would
-    /// add to the bytes of a weight or an input that is held anyway.
+    /// add to the bytes of an input that is held anyway.
     pub(super) fn read_as(&self, dtype: DType) -> Result<Self> {
         if self.dtype() == dtype {
             return Ok(self.untracked());
+        }
+        if let Some(rounded) = self.rounded_weight(dtype)? {
+            return Ok(rounded);
         }
         let mut distinct = self.layout.clone();
         for (size, &stride) in distinct.shape.iter_mut().zip(self.strides()) {
@@ -40,5 +46,25 @@ impl Tensor {
             }
         }
         self.with_layout(distinct).to_dtype(dtype)?.expand(self.shape())
+    }
+
+    /// If this is all of a parameter's present value, and is to be rounded to `dtype`, the same
+    /// view of a copy that is shared while anything holds it.
+    pub(crate) fn rounded_weight(&self, dtype: DType) -> Result<Option<Self>> {
+        let rounds = (self.dtype(), dtype) == (DType::F32, DType::Bf16);
+        let owner = self.storage.owner.get().filter(|_| rounds).and_then(|owner| owner.upgrade());
+        let Some(owner) = owner else { return Ok(None) };
+        let mut state = owner.state();
+        let (len, present) = (state.value.len(), state.version);
+        if !Arc::ptr_eq(&state.value.storage, &self.storage) || self.layout.distinct_len() < len {
+            return Ok(None);
+        }
+        let known = state.rounded.as_ref().filter(|(_, version)| *version == present);
+        let storage = match known.and_then(|(copy, _)| copy.upgrade()) {
+            Some(storage) => storage,
+            None => self.with_layout(Layout::contiguous(&[len])).to_dtype(dtype)?.storage,
+        };
+        state.rounded = Some((Arc::downgrade(&storage), present));
+        Ok(Some(Self::new(storage, self.layout.clone())))
     }
 }

@@ -4,7 +4,9 @@ use std::sync::LazyLock;
 
 use gpu_tensor::DType::{Bf16, F32, F64};
 use gpu_tensor::fused::{ConvOptions, conv, cross_entropy, linear, normalize};
-use gpu_tensor::{Backward, CustomKernel, Device, Precision, Result, Tensor, full_precision};
+use gpu_tensor::{
+    Backward, CustomKernel, Device, Error, Parameter, Precision, Result, Tensor, full_precision,
+};
 
 use crate::array::{Array, Tolerance, View, differences};
 use crate::case::{Case, Order, ROWS};
@@ -147,6 +149,25 @@ fn a_full_precision_scope_and_its_gradients_give_the_bits_of_f32() -> Result<()>
         Ok((y.dtype(), y.to_bytes()?, gradients.get(&weight).unwrap().to_bytes()?))
     };
     assert_eq!(results(Precision::Bf16)?, results(Precision::F32)?);
+    Ok(())
+}
+
+#[test]
+fn products_share_a_rounded_weight_until_it_changes_or_their_graph_goes() -> Result<()> {
+    let device = Device::cpu().precision(Precision::Bf16).open()?;
+    let weight = Parameter::new(Tensor::ones(&[64, 64], F32, &device)?)?;
+    let x = Tensor::ones(&[2, 64], Bf16, &device)?.detach()?.with_grad()?;
+    let (before, output_bytes, copy_bytes) = (device.memory().live, 2 * 64 * 2, 64 * 64 * 2);
+    let outputs = [linear(&x, &weight.tensor(), None)?, x.matmul(&weight.tensor())?];
+    assert_eq!(device.memory().live, before + 2 * output_bytes + copy_bytes);
+
+    weight.assign(Tensor::full(&[], 2, F32, &device)?)?;
+    assert_eq!(linear(&x, &weight.tensor(), None)?.to_vec::<f32>()?, [128.0; 128]);
+    assert_eq!(outputs[0].to_vec::<f32>()?, [64.0; 128]);
+    let stale = Backward::of(&outputs[0].sum(..)?).wanting([&x]).run();
+    assert!(matches!(stale, Err(Error::ParameterChanged { .. })));
+    drop(outputs);
+    assert_eq!(device.memory().live, before);
     Ok(())
 }
 

@@ -58,13 +58,16 @@ pub fn lstm_span(
 
     let mut operands =
         inputs.iter().map(|input| input.contiguous()).collect::<Result<SmallVec<[Tensor; 8]>>>()?;
-    let saved = op.is_tracked().then(|| {
-        operands.iter().enumerate().map(|(index, input)| op.save_input(index, input)).collect()
-    });
+    let save = |(index, input)| match index {
+        WEIGHT_IH | WEIGHT_HH => op.save_factor(index, input, dtype),
+        _ => Ok(op.save_input(index, input)),
+    };
+    let saved =
+        op.is_tracked().then(|| operands.iter().enumerate().map(save).collect()).transpose()?;
     for (index, operand) in operands.iter_mut().enumerate().take(BIASES[0]) {
         let wanted = if index == C0 { dtype.widened() } else { dtype };
         if operand.dtype() != wanted {
-            *operand = operand.to_dtype(wanted)?;
+            *operand = operand.read_as(wanted)?.contiguous()?;
         }
     }
     if biases.is_none() {

@@ -1,9 +1,10 @@
 //! How a tensor's indices map to elements of its storage. Views are arithmetic on this alone.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
+use tinyvec::{ArrayVec, TinyVec};
 
-/// One number for each axis.
-pub(crate) type Dims = SmallVec<[usize; INLINE_RANK]>;
+/// One number for each axis. Every op clones dozens, which with a `TinyVec` is a plain copy.
+pub(crate) type Dims = TinyVec<[usize; INLINE_RANK]>;
 const INLINE_RANK: usize = 4;
 
 /// The most axes that a tensor can have.
@@ -12,30 +13,21 @@ pub const MAX_RANK: usize = 8;
 /// Element `i` lies at `offset + i · strides`, counted in elements.
 ///
 /// Methods trust their arguments: ops check what users pass before they get here.
-#[derive(Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub shape: Dims,
     pub strides: Dims,
     pub offset: usize,
 }
 
-impl Clone for Layout {
-    #[inline]
-    fn clone(&self) -> Self {
-        Self { shape: dims(&self.shape), strides: dims(&self.strides), offset: self.offset }
-    }
-}
-
-/// Every op makes dozens of these, and collecting or cloning one takes several times as long.
+/// Several times as fast as collecting.
 #[inline]
-fn dims_by_axis(rank: usize, mut number: impl FnMut(usize) -> usize) -> Dims {
+pub(crate) fn dims_by_axis(rank: usize, mut number: impl FnMut(usize) -> usize) -> Dims {
     if rank > INLINE_RANK {
         return (0..rank).map(number).collect();
     }
-    Dims::from_buf_and_len(
-        std::array::from_fn(|axis| if axis < rank { number(axis) } else { 0 }),
-        rank,
-    )
+    let numbers = std::array::from_fn(|axis| if axis < rank { number(axis) } else { 0 });
+    Dims::Inline(ArrayVec::from_array_len(numbers, rank))
 }
 
 #[inline]
@@ -98,7 +90,7 @@ impl Layout {
 
     /// The offset of each element, in row-major order.
     pub fn offsets(&self) -> impl Iterator<Item = usize> {
-        let (mut index, mut next): (Dims, _) = (smallvec![0; self.rank()], self.offset);
+        let (mut index, mut next): (Dims, _) = (dims_by_axis(self.rank(), |_| 0), self.offset);
         (0..self.len()).map(move |_| {
             let offset = next;
             for (index, (size, stride)) in index.iter_mut().zip(self.axes()).rev() {
@@ -181,18 +173,26 @@ impl Layout {
 
     /// Fixes `axis` at `index`, and removes it.
     pub fn select(&self, axis: usize, index: usize) -> Self {
-        let mut layout = self.clone();
-        layout.shape.remove(axis);
-        layout.offset += index * layout.strides.remove(axis);
-        layout
+        let without = |numbers: &[usize]| {
+            dims_by_axis(numbers.len() - 1, |place| numbers[place + usize::from(place >= axis)])
+        };
+        let offset = self.offset + index * self.strides[axis];
+        Self { shape: without(&self.shape), strides: without(&self.strides), offset }
     }
 
     pub fn unsqueeze(&self, axis: usize) -> Self {
-        let mut layout = self.clone();
+        let with = |numbers: &[usize], new: usize| {
+            dims_by_axis(numbers.len() + 1, |place| match place == axis {
+                true => new,
+                false => numbers[place - usize::from(place > axis)],
+            })
+        };
         let stride = self.axes().nth(axis).map_or(1, |(size, stride)| size * stride);
-        layout.shape.insert(axis, 1);
-        layout.strides.insert(axis, stride);
-        layout
+        Self {
+            shape: with(&self.shape, 1),
+            strides: with(&self.strides, stride),
+            offset: self.offset,
+        }
     }
 
     /// Repeats the elements to fill `shape`, which the present shape must broadcast to.
@@ -233,7 +233,7 @@ impl Layout {
     /// there. `None` if strides cannot express that.
     pub fn through(&self, view: &Self) -> Option<Self> {
         let runs = self.runs();
-        let mut strides: Dims = smallvec![0; view.rank()];
+        let mut strides = dims_by_axis(view.rank(), |_| 0);
         let mut offset = self.offset;
         if view.is_empty() {
             return Some(Self { shape: dims(&view.shape), strides, offset });
@@ -303,7 +303,7 @@ mod tests {
             flatten: bool,
         ) {
             let inner = viewed(Layout::contiguous(&shape), &inner);
-            let whole = if flatten { smallvec![inner.len()] } else { inner.shape.clone() };
+            let whole = if flatten { dims(&[inner.len()]) } else { inner.shape.clone() };
             let view = viewed(Layout::contiguous(&whole), &outer);
             let elements = inner.offsets().collect::<Vec<_>>();
             let expected: Vec<_> = view.offsets().map(|i| elements[i]).collect();

@@ -73,7 +73,7 @@ thread_local! {
     pub(crate) static LEASED: RefCell<Vec<RecipeId>> = const { RefCell::new(Vec::new()) };
 }
 
-pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
+pub(crate) type Tensors = Vec<Tensor>;
 
 /// Records `work`, and returns its results. Only a map can have run by then.
 pub(crate) fn record(
@@ -86,19 +86,17 @@ pub(crate) fn record(
     let leasing = scope::current().leasing == Some(device.identity());
     let mut engine = device.engine();
     let values = LEASED.with_borrow_mut(|leased| {
-        let (lease, outputs) = (leasing.then_some(leased), outputs.iter().cloned());
+        let lease = leasing.then_some(leased);
         match work {
             Work::Map(pointwise) => engine.record_map(pointwise, reads, outputs, tag, lease),
             work => Ok(engine.record(work, reads, outputs, tag, lease)),
         }
     })?;
     drop(engine);
-    let results = values.into_iter().zip(outputs);
-    Ok(results
-        .map(|(value, output)| {
-            Tensor::new(Storage::adopt(device, value, output.dtype), output.layout.clone())
-        })
-        .collect())
+    let adopt = |(&value, output): (_, &Output)| {
+        Tensor::new(Storage::adopt(device, value, output.dtype), output.layout.clone())
+    };
+    Ok(values.iter().zip(outputs).map(adopt).collect())
 }
 
 impl Kernel {
@@ -112,8 +110,7 @@ impl Kernel {
     ) -> Result<[Tensor; N]> {
         let results = self.record(name, inputs, &outputs)?;
         results[0].realize()?;
-        let mut results = results.into_iter();
-        Ok(std::array::from_fn(|_| results.next().expect("one result for each output")))
+        Ok(results.try_into().expect("one result for each output"))
     }
 
     /// Runs now on `base` and then `others`, with an output like `base` that starts as its copy.

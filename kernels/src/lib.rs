@@ -18,6 +18,12 @@ pub const REDUCE: &str = include_str!("reduce.cu");
 pub const INDEXED: &str = concat!(include_str!("loops.cuh"), include_str!("indexed.cu"));
 /// Maxima and averages over windows, and their gradients.
 pub const POOL: &str = concat!(include_str!("loops.cuh"), include_str!("pool.cu"));
+/// Copying many runs of memory in one launch.
+pub const JOIN: &str = include_str!("join.cu");
+/// Small matrix products with one very short side.
+pub const THIN_MATMUL: &str = include_str!("thin_matmul.cu");
+/// Unfolding images into their windows, and back.
+pub const WINDOWS: &str = concat!(include_str!("loops.cuh"), include_str!("windows.cu"));
 /// Softmax and cross-entropy.
 pub const SOFTMAX: &str = include_str!("softmax.cu");
 /// Sampling in proportion to weights.

@@ -46,8 +46,8 @@ pub fn lstm_cell(
                 (&zeros, &zeros)
             }
         };
-        let (hs, c) = lstm_span(&input.unsqueeze(0)?, state, weights, None, false)?;
-        Ok(LstmState { h: hs.squeeze(0)?, c })
+        let (h, c) = lstm_span(input, state, weights, None, false)?;
+        Ok(LstmState { h, c })
     })
 }
 

@@ -7,6 +7,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::Flow;
+use super::batch::Batches;
 use super::gradients::{Gradients, Variable};
 use super::node::{Edge, Key, Node, Source, State};
 use crate::device::Device;
@@ -147,19 +148,22 @@ fn step_back(node: &Arc<Node>, totals: &mut Totals, scope: Scope) -> Result<()> 
     let state = node.state.read();
     let State::Op(body) = &*state else { return Err(released(node)) };
     let device = &body.lease.device;
-    if gradients.iter().all(Option::is_none) {
-        if totals.reached_by_zero.contains(&address) {
-            body.edges.iter().flatten().for_each(|edge| totals.add_zero(edge, device));
-        }
-        return Ok(());
-    }
     let tag = Some(Tag { purpose: Purpose::Gradients, ..node.tag });
     let _scope = scope::enter(Scope {
         tag,
         full_precision: scope.full_precision || body.full_precision,
         ..scope
     });
-    (body.rule)(&mut Flow { node, device, edges: &body.edges, gradients, totals })
+    let reached = gradients.iter().any(Option::is_some);
+    if !reached && totals.reached_by_zero.contains(&address) {
+        body.edges.iter().flatten().for_each(|edge| totals.add_zero(edge, device));
+    }
+    let mut flow =
+        Flow { node, device, edges: &body.edges, gradients, totals, may_batch: !scope.grad };
+    if reached {
+        (body.rule)(&mut flow)?;
+    }
+    flow.finish()
 }
 
 fn released(node: &Node) -> Error {
@@ -209,8 +213,17 @@ fn plan<'a>(
 
     nodes.sort_by_key(|node| node.order);
     nodes.retain(|node| {
-        let leads = matches!(&*node.state.read(), State::Op(body) if body.sources().any(|source| totals.is_needed(source)));
-        leads && totals.leading.insert(Arc::as_ptr(node).addr())
+        let State::Op(body) = &*node.state.read() else { return false };
+        let (address, mut leads) = (Arc::as_ptr(node).addr(), false);
+        for source in body.sources() {
+            if totals.is_needed(source) {
+                leads = true;
+                if let Source::Parameter(..) = source {
+                    totals.batches.note_reader(source.key(), address);
+                }
+            }
+        }
+        leads && totals.leading.insert(address)
     });
     Ok((nodes, totals))
 }
@@ -227,6 +240,7 @@ pub(super) struct Totals {
     reached_by_zero: FxHashSet<usize>,
     /// What is wanted, and got one.
     zeros: FxHashMap<Key, (Edge, Device)>,
+    pub batches: Batches,
 }
 
 impl Totals {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::backward::{Backward, Totals};
+use super::batch::{MAX_ROWS, Term};
 use super::node::{Edge, Node, Source};
 use super::op::{Origin, Saved};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure};
 use crate::layout::broadcast_shapes;
 use crate::ops::multiply_as;
-use crate::scope;
+use crate::scope::{self, Scope};
 use crate::tensor::Tensor;
 
 /// The gradients that are passing back through one [`Op`](super::Op).
@@ -21,6 +22,8 @@ pub struct Flow<'a> {
     pub(super) edges: &'a [Option<Edge>],
     pub(super) gradients: SmallVec<[Option<Tensor>; 2]>,
     pub(super) totals: &'a mut Totals,
+    /// Whether small products may wait for [others](super::batch).
+    pub(crate) may_batch: bool,
 }
 
 impl<'a> Flow<'a> {
@@ -93,6 +96,72 @@ impl<'a> Flow<'a> {
     /// straight into the gradient so far.
     pub(crate) fn add_product(&mut self, input: usize, a: &Tensor, b: &Tensor) -> Result<()> {
         let Some(edge) = self.wanted(input) else { return Ok(()) };
+        if let (&[m, rows], &[_, n]) = (a.shape(), b.shape())
+            && m.min(n) > 1
+            && self.is_batched(edge, rows)
+        {
+            let left = a.with_layout(a.layout.transpose(0, 1)).detach()?;
+            return self.batch(input, edge, Term { left, right: Some(b.detach()?) });
+        }
+        self.add_product_now(edge, a, b)
+    }
+
+    /// Adds the sum of a matrix's rows to the gradients of `inputs`.
+    pub(crate) fn add_rows(&mut self, inputs: &[usize], matrix: &Tensor) -> Result<()> {
+        let mut sum = None;
+        for &input in inputs {
+            let Some(edge) = self.wanted(input) else { continue };
+            if self.is_batched(edge, matrix.shape()[0]) {
+                self.batch(input, edge, Term { left: matrix.detach()?, right: None })?;
+            } else {
+                let total = sum.take().map_or_else(|| matrix.sum(0), Ok)?;
+                self.add(input, sum.insert(total).clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn is_batched(&self, edge: &Edge, rows: usize) -> bool {
+        (2..=MAX_ROWS).contains(&rows)
+            && self.may_batch
+            && self.totals.batches.is_shared(edge.source.key())
+    }
+
+    fn batch(&mut self, input: usize, edge: &Edge, term: Term) -> Result<()> {
+        let Err(term) = self.totals.batches.push(edge.source.key(), term) else { return Ok(()) };
+        self.add_batch(input, edge)?;
+        self.batch(input, edge, term)
+    }
+
+    fn add_batch(&mut self, input: usize, edge: &Edge) -> Result<()> {
+        let Some((Term { left, right }, full_precision)) =
+            self.totals.batches.take(edge.source.key())?
+        else {
+            return Ok(());
+        };
+        let _scope = scope::enter(Scope { full_precision, ..scope::current() });
+        match right {
+            Some(right) => self.add_product_now(edge, &left.t()?, &right),
+            None => self.add(input, left.sum(0)?),
+        }
+    }
+
+    /// Adds the batches that are due, now that the op's rule has run.
+    pub(super) fn finish(mut self) -> Result<()> {
+        if !self.totals.batches.is_empty() {
+            for (input, edge) in self.edges.iter().enumerate() {
+                if let Some(edge @ Edge { source: Source::Parameter(..), .. }) = edge
+                    && self.totals.batches.is_due(edge.source.key(), Arc::as_ptr(self.node).addr())
+                {
+                    self.add_batch(input, edge)?;
+                }
+            }
+        }
+        self.totals.batches.forget_joined();
+        Ok(())
+    }
+
+    fn add_product_now(&mut self, edge: &Edge, a: &Tensor, b: &Tensor) -> Result<()> {
         let total = match self.totals.take(&edge.source) {
             Some(total) => {
                 let mut shape = a.layout.shape.clone();

@@ -1,6 +1,7 @@
 //! Reverse-mode differentiation. Gradients are written with tensor ops, so they have gradients too.
 
 mod backward;
+mod batch;
 mod flow;
 mod gradients;
 mod node;

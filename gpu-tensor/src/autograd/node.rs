@@ -49,7 +49,7 @@ pub(super) struct Edge {
     pub dtype: DType,
 }
 
-pub(super) type Edges = SmallVec<[Option<Edge>; 2]>;
+pub(super) type Edges = Vec<Option<Edge>>;
 pub(super) type Rule = dyn Fn(&mut Flow<'_>) -> Result<()> + Send + Sync;
 
 pub(crate) struct Node {
@@ -60,10 +60,6 @@ pub(crate) struct Node {
     pub(super) state: RwLock<State>,
 }
 
-#[expect(
-    clippy::large_enum_variant,
-    reason = "nearly every node is an op, and a box is a cost for each"
-)]
 pub(super) enum State {
     /// A tensor that was marked as needing a gradient.
     Input,

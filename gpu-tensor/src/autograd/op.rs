@@ -170,8 +170,11 @@ impl Op {
 }
 
 impl Drop for Op {
+    #[inline]
     fn drop(&mut self) {
-        self.take_tracking();
+        if self.is_tracked() {
+            self.take_tracking();
+        }
     }
 }
 

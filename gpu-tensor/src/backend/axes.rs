@@ -1,9 +1,9 @@
 //! The loop nest that visits several strided operands together.
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::Operand;
-use crate::layout::Dims;
+use crate::layout::{Dims, dims_by_axis};
 
 /// Nested loops, outermost first. There is always at least one.
 #[derive(Clone, Debug)]
@@ -20,24 +20,26 @@ impl Axes {
         axes: impl IntoIterator<Item = usize>,
         operands: impl Iterator<Item = &'a Operand> + Clone,
     ) -> Self {
-        let mut sizes = Dims::new();
-        let mut strides: SmallVec<[Dims; 8]> = operands.clone().map(|_| Dims::new()).collect();
+        // A loop has the strides of the innermost axis that it covers.
+        let (mut sizes, mut innermost) = (Dims::new(), Dims::new());
         for axis in axes.into_iter().filter(|&axis| shape[axis] != 1) {
-            let steps = || operands.clone().map(|operand| operand.layout.strides[axis]);
-            let continues =
-                |(outer, step): (&Dims, usize)| outer.last() == Some(&(step * shape[axis]));
-            let mut size = shape[axis];
-            if strides.iter().zip(steps()).all(continues) {
-                size *= sizes.pop().unwrap_or(1);
-                strides.iter_mut().for_each(|outer| _ = outer.pop());
-            }
-            sizes.push(size);
-            strides.iter_mut().zip(steps()).for_each(|(outer, step)| outer.push(step));
+            let continues = |outer: usize| {
+                let mut all = operands.clone().map(|operand| &operand.layout.strides[..]);
+                all.all(|strides| strides[outer] == strides[axis] * shape[axis])
+            };
+            let joined = innermost.last().is_some_and(|&outer| continues(outer));
+            let outer = if joined { innermost.pop().and(sizes.pop()) } else { None };
+            sizes.push(shape[axis] * outer.unwrap_or(1));
+            innermost.push(axis);
         }
         if sizes.is_empty() {
             sizes.push(1);
-            strides.fill(smallvec![0]);
         }
+        let (rank, innermost, mut strides) = (sizes.len(), &innermost[..], SmallVec::new());
+        operands.for_each(|operand| {
+            let all = &operand.layout.strides[..];
+            strides.push(dims_by_axis(rank, |at| innermost.get(at).map_or(0, |&axis| all[axis])));
+        });
         Self { sizes, strides }
     }
 

@@ -2,7 +2,9 @@
 
 use super::convolution::{Convolution, ConvolutionOperands};
 use super::pooling::Pool;
-use super::{Backend, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample};
+use super::{
+    Backend, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Operand, Reduce, Rows, Sample,
+};
 use crate::error::Result;
 
 #[derive(Default)]
@@ -27,6 +29,7 @@ impl Backend for DryRun {
         matmul(&Matmul<'_>);
         convolve(&Convolution, &ConvolutionOperands<'_>);
         pool(&Pool<'_>);
+        join(&[Operand], usize, &Operand);
         gather(&Indexed<'_>);
         scatter_add(&Indexed<'_>);
         softmax(&Rows<'_>, bool);

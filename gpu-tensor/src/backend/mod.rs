@@ -200,6 +200,8 @@ pub(crate) trait Backend: Send {
     fn matmul(&mut self, matmul: &Matmul<'_>) -> Result<()>;
     fn convolve(&mut self, convolution: &Convolution, on: &ConvolutionOperands<'_>) -> Result<()>;
     fn pool(&mut self, pool: &Pool<'_>) -> Result<()>;
+    /// Copies `parts`, of which some may be empty, one after another along `axis` of `whole`.
+    fn join(&mut self, parts: &[Operand], axis: usize, whole: &Operand) -> Result<()>;
     /// Copies from `sparse` to `dense`.
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()>;
     /// Adds `dense` to `sparse`, in order along the axis. Never `Bool` or `Bf16`.
@@ -247,6 +249,19 @@ pub(crate) struct Counters {
     pub in_graphs: usize,
 }
 
+/// Each part of a [`Backend::join`], with its place in `whole`.
+fn places<'a>(
+    parts: &'a [Operand],
+    axis: usize,
+    whole: &'a Operand,
+) -> impl Iterator<Item = (&'a Operand, Operand)> {
+    parts.iter().scan(0, move |start, part| {
+        let place = whole.view(|whole| whole.narrow(axis, *start, part.shape()[axis]));
+        *start += part.shape()[axis];
+        Some((part, place))
+    })
+}
+
 impl dyn Backend + '_ {
     /// Copies and converts between operands of one shape, unless they are already the same memory.
     pub fn copy(&mut self, from: &Operand, to: &Operand) -> Result<()> {
@@ -258,6 +273,16 @@ impl dyn Backend + '_ {
             std::slice::from_ref(from),
             std::slice::from_ref(to),
         )
+    }
+
+    /// [`Backend::join`] as a copy for each part.
+    pub fn join_by_copies(
+        &mut self,
+        parts: &[Operand],
+        axis: usize,
+        whole: &Operand,
+    ) -> Result<()> {
+        places(parts, axis, whole).try_for_each(|(part, place)| self.copy(part, &place))
     }
 
     /// `to += from`, for operands of one shape.

@@ -136,6 +136,12 @@ impl Program {
         program
     }
 
+    pub fn clear(&mut self) {
+        self.code.instructions.clear();
+        self.code.results.clear();
+        self.scalars.clear();
+    }
+
     pub fn push(&mut self, operation: Operation, dtype: DType) -> Register {
         self.code.instructions.push(Instruction { operation, dtype });
         (self.code.instructions.len() - 1) as Register

@@ -10,6 +10,28 @@ use super::{Backend, Matmul, Operand};
 use crate::error::Result;
 use crate::layout::Layout;
 
+/// Matrices have their rows a multiple of this many elements apart, which tensor cores need.
+const PITCH: usize = 8;
+
+/// Some windows of some images, and the matrix that holds them.
+pub(super) struct Windows {
+    /// `[group, input, image, height, width]`
+    pub images: Operand,
+    /// `[group, input, image, window's row, window's column, tap's row, tap's column]`
+    pub columns: Operand,
+    pub steps: [Steps; 2],
+    /// The row and the column of the first window.
+    pub first: [usize; 2],
+}
+
+/// What a back end needs beyond its usual operations.
+pub(super) trait Unfolds: Backend {
+    /// Copies from the images to the columns, with zeros for the padding.
+    fn unfold(&mut self, windows: &Windows) -> Result<()>;
+    /// Adds the columns to the images, tap by tap.
+    fn fold(&mut self, windows: &Windows) -> Result<()>;
+}
+
 /// The scratch for one position of `y`: its window of `x`, and its own channels.
 fn position_bytes(convolution: &Convolution) -> usize {
     let elements = convolution.groups() * convolution.window_len() + convolution.y.shape[1];
@@ -24,21 +46,23 @@ pub(super) fn least_scratch(convolution: &Convolution) -> usize {
 /// The scratch in which [`convolve`] needs only one piece.
 pub(super) fn most_scratch(convolution: &Convolution) -> usize {
     let positions = convolution.y.len() / convolution.y.shape[1];
-    position_bytes(convolution).saturating_mul(positions)
+    position_bytes(convolution).saturating_mul(positions.next_multiple_of(PITCH))
 }
 
 /// Runs a pass that has no bias.
 pub(super) fn convolve(
-    backend: &mut dyn Backend,
+    backend: &mut dyn Unfolds,
     convolution: &Convolution,
     operands: &ConvolutionOperands<'_>,
 ) -> Result<()> {
     if convolution.pass == Pass::InputGradient {
-        backend.fill(0.into(), operands.x)?;
+        <dyn Backend>::fill(backend, 0.into(), operands.x)?;
     }
     let positions = operands.scratch.layout.len() / position_bytes(convolution);
     pieces(&convolution.y.shape, positions).enumerate().try_for_each(|(number, ranges)| {
-        Piece { convolution, operands, ranges }.run(backend, number == 0)
+        let used: usize = ranges.iter().map(Range::len).product();
+        let pitch = used.next_multiple_of(PITCH).min(positions);
+        Piece { convolution, operands, ranges, pitch }.run(backend, number == 0)
     })
 }
 
@@ -62,10 +86,12 @@ struct Piece<'a> {
     operands: &'a ConvolutionOperands<'a>,
     /// The images, rows and columns of `y`.
     ranges: [Range<usize>; 3],
+    /// How many positions the matrices in the scratch have room for.
+    pitch: usize,
 }
 
 impl Piece<'_> {
-    fn run(&self, backend: &mut dyn Backend, first: bool) -> Result<()> {
+    fn run(&self, backend: &mut dyn Unfolds, first: bool) -> Result<()> {
         let Convolution { pass, channels_last, tf32, .. } = *self.convolution;
         let (groups, window) = (self.convolution.groups(), self.convolution.window_len());
         let outputs = self.convolution.y.shape[1] / groups;
@@ -76,74 +102,65 @@ impl Piece<'_> {
             ..Layout::contiguous(&[groups, outputs, window])
         });
         let order = if channels_last { [0, 2, 1] } else { [0, 1, 2] };
-        let columns = self.in_scratch(Layout::dense(&[groups, window, positions], &order), 0);
+        let room = Layout::dense(&[groups, window, self.pitch], &order);
+        let columns = self.in_scratch(room.narrow(2, 0, positions), 0);
+        let windows = &self.windows(&columns);
 
         // Channels-first images do not make one matrix between them, so they pass through a copy.
         let part = self.operands.y.view(|y| self.grouped(y, &self.ranges));
-        let copy = (!channels_last && self.ranges[0].len() > 1)
-            .then(|| self.in_scratch(Layout::contiguous(part.shape()), columns.layout.len()));
+        let copy = (!channels_last && self.ranges[0].len() > 1).then(|| {
+            let mut layout = Layout::contiguous(part.shape());
+            layout.strides[..2].copy_from_slice(&[outputs * self.pitch, self.pitch]);
+            self.in_scratch(layout, room.len())
+        });
         let y = copy.as_ref().unwrap_or(&part).view(|y| Layout {
             shape: [groups, outputs, positions][..].into(),
             ..y.permute(&[0, 1, 4])
         });
 
         if let Some(copy) = copy.as_ref().filter(|_| pass != Pass::Forward) {
-            backend.copy(&part, copy)?;
+            <dyn Backend>::copy(backend, &part, copy)?;
         }
         match pass {
             Pass::Forward => {
-                self.unfold(backend)?;
+                backend.unfold(windows)?;
                 multiply(backend, [&weights, &columns, &y], false, tf32)?;
-                copy.map_or(Ok(()), |copy| backend.copy(&copy, &part))
+                copy.map_or(Ok(()), |copy| <dyn Backend>::copy(backend, &copy, &part))
             }
             Pass::InputGradient => {
                 multiply(backend, [&transposed(&weights), &y, &columns], false, tf32)?;
-                self.taps().try_for_each(|(x, columns)| backend.add(&columns, &x))
+                backend.fold(windows)
             }
             Pass::WeightGradient => {
-                self.unfold(backend)?;
+                backend.unfold(windows)?;
                 multiply(backend, [&y, &transposed(&columns), &weights], !first, tf32)
             }
         }
     }
 
-    fn unfold(&self, backend: &mut dyn Backend) -> Result<()> {
-        let whole = self.columns();
-        if self.taps().map(|(x, _)| x.layout.len()).sum::<usize>() < whole.layout.len() {
-            backend.fill(0.into(), &whole)?;
+    /// The windows as `columns` holds them, each with its elements in the order of the weights'.
+    fn windows(&self, columns: &Operand) -> Windows {
+        let (Convolution { x, w, steps, channels_last, .. }, [images, down, across]) =
+            (self.convolution, &self.ranges);
+        let (groups, taps) = (columns.shape()[0], [w.shape[2], w.shape[3]]);
+        let (window, positions) =
+            ([w.shape[1], taps[0], taps[1]], self.ranges.clone().map(|range| range.len()));
+        let inside = Layout::dense(&window, if *channels_last { &[1, 2, 0] } else { &[0, 1, 2] });
+        let (among, apart) = (Layout::contiguous(&positions), &columns.layout.strides);
+        let axis =
+            |of: &Layout, axis: usize, step: usize| (of.shape[axis], of.strides[axis] * step);
+        let axes = [(groups, apart[0]), axis(&inside, 0, apart[1])]
+            .into_iter()
+            .chain((0..3).map(|index| axis(&among, index, apart[2])))
+            .chain((1..3).map(|index| axis(&inside, index, apart[1])));
+        let (shape, strides) = axes.unzip();
+        let whole = [images.clone(), 0..x.shape[2], 0..x.shape[3]];
+        Windows {
+            images: self.operands.x.view(|x| self.grouped(x, &whole)),
+            columns: columns.view(|matrix| Layout { shape, strides, offset: matrix.offset }),
+            steps: *steps,
+            first: [down.start, across.start],
         }
-        self.taps().try_for_each(|(x, columns)| backend.copy(&x, &columns))
-    }
-
-    /// `[group, input, image, row, column, tap's row, tap's column]`, with each window's elements
-    /// in the order of the weights'.
-    fn columns(&self) -> Operand {
-        let (w, [images, rows, columns]) = (&self.convolution.w.shape, &self.ranges);
-        let groups = self.convolution.groups();
-        let shape = [groups, w[1], images.len(), rows.len(), columns.len(), w[2], w[3]];
-        let order = match self.convolution.channels_last {
-            true => [0, 2, 3, 4, 5, 6, 1],
-            false => [0, 1, 5, 6, 2, 3, 4],
-        };
-        self.in_scratch(Layout::dense(&shape, &order), 0)
-    }
-
-    /// For each tap, the elements of `x` that it reads, and their places among the columns.
-    fn taps(&self) -> impl Iterator<Item = (Operand, Operand)> {
-        let (Convolution { x, w, steps, .. }, columns) = (self.convolution, self.columns());
-        let images = self.grouped(x, &[self.ranges[0].clone(), 0..x.shape[2], 0..x.shape[3]]);
-        (0..w.shape[2] * w.shape[3]).filter_map(move |tap| {
-            let tap = [tap / w.shape[3], tap % w.shape[3]];
-            let mut read = images.clone();
-            let mut places = columns.layout.select(6, tap[1]).select(5, tap[0]);
-            for (axis, steps) in steps.iter().enumerate() {
-                let windows = &self.ranges[1 + axis];
-                let (inside, start) = unpadded(steps, tap[axis], windows, x.shape[2 + axis])?;
-                read = read.slice(3 + axis, start, inside.len(), steps.stride);
-                places = places.narrow(3 + axis, inside.start - windows.start, inside.len());
-            }
-            Some((self.operands.x.view(|_| read), columns.view(|_| places)))
-        })
     }
 
     /// Part of `x` or `y`, as `[group, channel, image, row, column]`.
@@ -163,20 +180,6 @@ impl Piece<'_> {
         let (base, dtype) = (self.operands.scratch.base, self.convolution.dtype);
         Operand { base, dtype, layout: Layout { offset, ..layout } }
     }
-}
-
-/// Those of `windows` whose `tap` falls within an axis of `len`, and where the first one's falls.
-fn unpadded(
-    steps: &Steps,
-    tap: usize,
-    windows: &Range<usize>,
-    len: usize,
-) -> Option<(Range<usize>, usize)> {
-    let reach = tap * steps.dilation;
-    let first_at = |place: usize| place.saturating_sub(reach).div_ceil(steps.stride);
-    let start = first_at(steps.pad_before).max(windows.start);
-    let end = first_at(steps.pad_before + len).min(windows.end);
-    (start < end).then(|| (start..end, start * steps.stride + reach - steps.pad_before))
 }
 
 fn transposed(matrices: &Operand) -> Operand {

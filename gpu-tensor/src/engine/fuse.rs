@@ -33,10 +33,22 @@ pub(super) struct Weight {
 }
 
 /// One kernel's worth of recipes.
+#[derive(Default)]
 pub(super) struct Plan {
     pub program: Program,
-    pub leaves: SmallVec<[Leaf; 8]>,
-    pub inlined: SmallVec<[RecipeId; 8]>,
+    pub leaves: Vec<Leaf>,
+    pub inlined: Vec<RecipeId>,
+    /// Reads that are already in a register.
+    known: Vec<(Read, Register)>,
+}
+
+impl Plan {
+    pub fn clear(&mut self) {
+        self.program.clear();
+        self.leaves.clear();
+        self.inlined.clear();
+        self.known.clear();
+    }
 }
 
 /// An input of a [`Plan`].
@@ -52,7 +64,7 @@ impl Engine {
         &mut self,
         pointwise: Pointwise,
         reads: Reads,
-        outputs: impl IntoIterator<Item = Output>,
+        outputs: &[Output],
         tag: Tag,
         lease: Option<&mut Vec<RecipeId>>,
     ) -> Result<ValueIds> {
@@ -130,36 +142,29 @@ impl Engine {
         value.handles == 0 && value.readers.iter().all(|&(recipe, _)| Some(recipe) == reader)
     }
 
-    /// Plans `pointwise`, the work of `recipe` if it has one, with results of the types `outputs`.
+    /// Overwrites `plan` with one for `pointwise`, the work of `recipe` if it has one, with results
+    /// of the types `outputs`.
     pub(super) fn plan(
         &self,
+        plan: &mut Plan,
         recipe: Option<RecipeId>,
         pointwise: &Pointwise,
         reads: &[Read],
         outputs: impl Iterator<Item = DType>,
-    ) -> Plan {
-        let mut program = Program::default();
-        program.code.instructions.reserve(32);
-        let mut planner = Planner {
-            engine: self,
-            plan: Plan { program, leaves: SmallVec::new(), inlined: SmallVec::new() },
-            known: SmallVec::new(),
-            terms: pointwise.formula.terms(),
-            operands: reads.len(),
-        };
+    ) {
+        plan.clear();
+        let (terms, operands) = (pointwise.formula.terms(), reads.len());
+        let mut planner = Planner { engine: self, plan, terms, operands };
         let results = planner.evaluate(recipe, pointwise, reads);
         for (result, dtype) in results.into_iter().zip(outputs) {
             planner.plan.program.output(result, dtype);
         }
-        planner.plan
     }
 }
 
 struct Planner<'a> {
     engine: &'a Engine,
-    plan: Plan,
-    /// Reads that are already in a register.
-    known: SmallVec<[(Read, Register); 8]>,
+    plan: &'a mut Plan,
     terms: usize,
     operands: usize,
 }
@@ -181,7 +186,7 @@ impl Planner<'_> {
     fn read(&mut self, reader: Option<RecipeId>, read: &Read) -> Register {
         let same =
             |known: &Read| known.value == read.value && known.layout.same_elements(&read.layout);
-        if let Some(&(_, register)) = self.known.iter().find(|(known, _)| same(known)) {
+        if let Some(&(_, register)) = self.plan.known.iter().find(|(known, _)| same(known)) {
             return register;
         }
         let sole =
@@ -196,7 +201,7 @@ impl Planner<'_> {
                 None => self.plan.program.push(Operation::Position(input), DType::I64),
             }
         });
-        self.known.push((read.clone(), register));
+        self.plan.known.push((read.clone(), register));
         register
     }
 

@@ -67,7 +67,7 @@ pub(super) struct Recipe {
     /// For each read, its index among its value's readers.
     places: SmallVec<[u32; 4]>,
     /// A result has no value once that is gone, or no longer needs the recipe.
-    pub results: SmallVec<[(Option<ValueId>, Output); 1]>,
+    pub results: Vec<(Option<ValueId>, Output)>,
     /// Not yet run, and wanted. Until then it keeps its inputs' bytes alive.
     pub pending: bool,
     pub leases: u32,
@@ -99,7 +99,7 @@ impl Engine {
         &mut self,
         work: Work,
         reads: Reads,
-        outputs: impl IntoIterator<Item = Output>,
+        outputs: &[Output],
         tag: Tag,
         mut lease: Option<&mut Vec<RecipeId>>,
     ) -> ValueIds {
@@ -110,9 +110,9 @@ impl Engine {
         let replayable = !matches!(&work, Work::Kernel(kernel) if !kernel.replayable);
         let id = self.recipes.insert(Recipe {
             work,
-            reads: Reads::new(),
+            reads,
             places: SmallVec::new(),
-            results: SmallVec::new(),
+            results: Vec::with_capacity(outputs.len()),
             pending: true,
             leases: 0,
             depth: 0,
@@ -122,13 +122,15 @@ impl Engine {
         });
 
         let (mut places, mut depth) = (SmallVec::new(), 0);
-        for (index, read) in (0..).zip(&reads) {
-            let Some(value) = read.value.map(|value| &mut self.values[value]) else {
+        for index in 0..self.recipes[id].reads.len() {
+            let Some(value) =
+                self.recipes[id].reads[index].value.map(|value| &mut self.values[value])
+            else {
                 places.push(0);
                 continue;
             };
             places.push(value.readers.len() as u32);
-            value.readers.push((id, index));
+            value.readers.push((id, index as u32));
             value.awaited += 1;
             let Some(source) = value.recipe else { continue };
             let recipe = &mut self.recipes[source];
@@ -139,19 +141,19 @@ impl Engine {
             }
         }
 
-        let results = outputs.into_iter().map(|output| {
+        let (recipe, mut values) = (&mut self.recipes[id], ValueIds::new());
+        for output in outputs {
             let value = self.values.insert(Value::new(output.dtype, output.bytes(), tag, Some(id)));
-            (Some(value), output)
-        });
-        let recipe = &mut self.recipes[id];
-        recipe.results.extend(results);
-        (recipe.reads, recipe.places, recipe.depth) = (reads, places, depth);
+            recipe.results.push((Some(value), output.clone()));
+            values.push(value);
+        }
+        (recipe.places, recipe.depth) = (places, depth);
         if let Some(lease) = lease.filter(|_| replayable) {
             recipe.leases = 1;
             lease.push(id);
         }
         self.recipes[id].cost = self.model_cost(&self.recipes[id]);
-        self.recipes[id].outputs().collect()
+        values
     }
 
     pub fn add_handle(&mut self, id: ValueId) {
@@ -191,8 +193,12 @@ impl Engine {
         let recipe = &self.recipes[id];
         if recipe.leases == 0 {
             let done = |value: &Value| value.is_real() && (value.handles > 0 || value.awaited > 0);
-            let outputs: ValueIds = recipe.outputs().filter(|&id| done(&self.values[id])).collect();
-            outputs.into_iter().for_each(|output| self.cut(output));
+            for index in 0..recipe.results.len() {
+                let Some(recipe) = self.recipes.get(id) else { break };
+                if let Some(output) = recipe.results[index].0.filter(|&id| done(&self.values[id])) {
+                    self.cut(output);
+                }
+            }
         }
     }
 

@@ -56,6 +56,8 @@ pub(crate) struct Engine {
     orphans: Vec<ValueId>,
     /// Removed kernels. One may own tensors, so it is dropped after the mutex is released.
     pub(crate) discarded: Vec<Kernel>,
+    /// Absent while a build has it.
+    desk: Option<Box<realize::Desk>>,
     eviction: evict::Eviction,
     host: host::HostLog,
 }
@@ -77,6 +79,7 @@ impl Engine {
             doubtful: Vec::new(),
             orphans: Vec::new(),
             discarded: Vec::new(),
+            desk: None,
             eviction: evict::Eviction::default(),
             host: host::HostLog::default(),
         }

@@ -1,7 +1,6 @@
 //! Turning recipes into bytes, for the first time or again.
 
 use gpu_alloc::{Block, Hold, Purpose, Tag};
-use smallvec::SmallVec;
 
 use super::fuse::Plan;
 use super::graph::ValueIds;
@@ -11,7 +10,20 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::layout::Layout;
 
-pub(super) type Operands = SmallVec<[Operand; 8]>;
+/// The lists that a build works in. They are kept, since a small op takes less time to launch than
+/// they would to allocate.
+#[derive(Default)]
+pub(super) struct Desk {
+    stack: Vec<Frame>,
+    locks: Vec<ValueId>,
+    /// That of the recipe at hand, if it is pointwise. Else it is empty.
+    plan: Plan,
+    /// The values that the recipe at hand reads.
+    inputs: Vec<ValueId>,
+    destinations: Vec<Destination>,
+    /// Its inputs, then its outputs.
+    operands: Vec<Operand>,
+}
 
 /// A value on its way to being real.
 struct Frame {
@@ -36,8 +48,10 @@ enum Destination {
 impl Engine {
     /// Gives a value its bytes. Unless it is locked, it may lose them at the next allocation.
     pub fn realize(&mut self, id: ValueId) -> Result<()> {
-        self.realize_locked(id)?;
-        self.unlock([id]);
+        if !self.values[id].is_real() {
+            self.realize_locked(id)?;
+            self.unlock([id]);
+        }
         Ok(())
     }
 
@@ -51,18 +65,25 @@ impl Engine {
 
     /// [`Self::realize_locked`], with no settling first.
     pub(super) fn build(&mut self, id: ValueId) -> Result<()> {
-        let mut locks = SmallVec::new();
-        let result = self.build_with(id, &mut locks);
-        self.unlock(locks.into_iter().skip(usize::from(result.is_ok())));
+        if self.values[id].is_real() {
+            self.values[id].locks += 1;
+            return Ok(());
+        }
+        let mut desk = self.desk.take().unwrap_or_default();
+        let result = self.build_on(&mut desk, id);
+        desk.stack.clear();
+        desk.destinations.clear();
+        self.unlock(desk.locks.drain(..).skip(usize::from(result.is_ok())));
+        self.desk = Some(desk);
         result
     }
 
     /// Builds depth first. A frame locks only the inputs that it had to build, which is enough
     /// for progress: locking the rest too would pin a whole chain while its start is rebuilt.
-    fn build_with(&mut self, root: ValueId, locks: &mut SmallVec<[ValueId; 16]>) -> Result<()> {
-        let mut stack: SmallVec<[Frame; 4]> = SmallVec::new();
+    fn build_on(&mut self, desk: &mut Desk, root: ValueId) -> Result<()> {
         let mut next = Some(root);
         loop {
+            let Desk { stack, locks, plan, inputs, .. } = desk;
             // Building one input can make another unnecessary, and so remove it.
             if let Some(id) = next.take().filter(|&id| self.values.contains_key(id)) {
                 self.values[id].locks += 1;
@@ -74,30 +95,28 @@ impl Engine {
                 });
             }
             let Some(frame) = stack.last_mut() else { return Ok(()) };
-            let value = &self.values[frame.value];
+            let (wanted, locks_before) = (frame.value, frame.locks_before);
+            let value = &self.values[wanted];
             if let Some(recipe) = value.recipe.filter(|_| !value.is_real()) {
                 next = frame.missing.pop();
                 if next.is_some() {
                     continue;
                 }
-                let plan = self.plan_recipe(recipe);
-                let inputs: SmallVec<[ValueId; 8]> = match &plan {
-                    Some(plan) => plan.leaves.iter().filter_map(|leaf| leaf.read.value).collect(),
-                    None => self.recipes[recipe].inputs().collect(),
-                };
-                frame.missing = self.missing_deepest_last(&inputs);
-                if !frame.missing.is_empty() {
+                self.plan_recipe(recipe, plan, inputs);
+                if inputs.iter().any(|&id| !self.values[id].is_real()) {
+                    frame.missing = self.missing_deepest_last(inputs);
                     continue;
                 }
                 let outputs =
                     self.recipes[recipe].outputs().filter(|&id| self.values[id].is_real());
                 let first = locks.len();
-                locks.extend(inputs.into_iter().chain(outputs));
+                locks.extend_from_slice(inputs);
+                locks.extend(outputs);
                 locks[first..].iter().for_each(|&id| self.values[id].locks += 1);
-                self.execute(recipe, plan, frame.value, &locks[frame.locks_before..])?;
+                self.execute(recipe, desk, wanted, locks_before)?;
             }
-            self.unlock(locks.drain(frame.locks_before..));
-            stack.pop();
+            self.unlock(desk.locks.drain(locks_before..));
+            desk.stack.pop();
         }
     }
 
@@ -109,22 +128,30 @@ impl Engine {
         missing
     }
 
-    fn plan_recipe(&self, id: RecipeId) -> Option<Plan> {
+    fn plan_recipe(&self, id: RecipeId, plan: &mut Plan, inputs: &mut Vec<ValueId>) {
         let recipe = &self.recipes[id];
-        let dtypes = recipe.results.iter().map(|(_, output)| output.dtype);
-        Some(self.plan(Some(id), recipe.work.pointwise()?, &recipe.reads, dtypes))
+        inputs.clear();
+        if let Some(pointwise) = recipe.work.pointwise() {
+            let dtypes = recipe.results.iter().map(|(_, output)| output.dtype);
+            self.plan(plan, Some(id), pointwise, &recipe.reads, dtypes);
+            inputs.extend(plan.leaves.iter().filter_map(|leaf| leaf.read.value));
+        } else {
+            plan.clear();
+            inputs.extend(recipe.inputs());
+        }
     }
 
-    /// Runs a recipe whose inputs are real and among `locked`. On an error nothing has changed.
+    /// Runs the recipe at hand, whose inputs are real and among the locks from `first_lock` on. On
+    /// an error nothing has changed.
     fn execute(
         &mut self,
         id: RecipeId,
-        plan: Option<Plan>,
+        desk: &mut Desk,
         wanted: ValueId,
-        locked: &[ValueId],
+        first_lock: usize,
     ) -> Result<()> {
-        let tag = self.values[wanted].tag;
-        let mut destinations: SmallVec<[Destination; 4]> = SmallVec::new();
+        let Desk { locks, plan, destinations, operands, .. } = desk;
+        let (tag, locked) = (self.values[wanted].tag, &locks[first_lock..]);
         for index in 0..self.recipes[id].results.len() {
             let (value, output) = &self.recipes[id].results[index];
             let taken = |input| {
@@ -138,7 +165,7 @@ impl Engine {
                     _ => Destination::Existing(value),
                 }
             } else if let Some(input) =
-                self.reusable(id, index, plan.as_ref(), locked).find(|&id| !taken(id))
+                self.reusable(id, index, plan, locked).find(|&id| !taken(id))
             {
                 Destination::Reused(input)
             } else {
@@ -158,9 +185,9 @@ impl Engine {
         let checks = checks.filter(|_| self.recipes[id].pending);
         let check = checks.map_or(Check(0), |checked| self.register_check(checked, tag));
 
-        self.launch(id, plan.as_ref(), &destinations, scratch.as_ref(), check)?;
+        self.launch(id, plan, destinations, operands, scratch.as_ref(), check)?;
         self.note_run(id, locked);
-        for &inlined in plan.iter().flat_map(|plan| &plan.inlined) {
+        for &inlined in &plan.inlined {
             self.recipes[inlined].was_inlined = true;
             if let Some(value) = self.recipes[inlined].results[0].0 {
                 self.leave_component(value);
@@ -175,13 +202,13 @@ impl Engine {
         &'a self,
         id: RecipeId,
         index: usize,
-        plan: Option<&'a Plan>,
+        plan: &'a Plan,
         locked: &'a [ValueId],
     ) -> impl Iterator<Item = ValueId> {
         let recipe = &self.recipes[id];
-        let (leaves, base) = match (&recipe.work, plan) {
-            (Work::Map(_), Some(plan)) => (&plan.leaves[..], None),
-            (Work::Kernel(kernel), _) if index == 0 => (&[][..], kernel.base),
+        let (leaves, base) = match &recipe.work {
+            Work::Map(_) => (&plan.leaves[..], None),
+            Work::Kernel(kernel) if index == 0 => (&[][..], kernel.base),
             _ => (&[][..], None),
         };
         let read_once = move |read: &Read| {
@@ -223,8 +250,9 @@ impl Engine {
     fn launch(
         &mut self,
         id: RecipeId,
-        plan: Option<&Plan>,
+        Plan { program, leaves, .. }: &Plan,
         destinations: &[Destination],
+        operands: &mut Vec<Operand>,
         scratch: Option<&Block>,
         check: Check,
     ) -> Result<()> {
@@ -233,10 +261,13 @@ impl Engine {
             return Ok(());
         }
         let hold = self.arena.hold();
-        let inputs: Operands = match plan {
-            Some(plan) => plan.leaves.iter().map(|leaf| self.operand(&hold, &leaf.read)).collect(),
-            None => recipe.reads.iter().map(|read| self.operand(&hold, read)).collect(),
-        };
+        operands.clear();
+        match recipe.work {
+            Work::Kernel(_) => {
+                operands.extend(recipe.reads.iter().map(|read| self.operand(&hold, read)))
+            }
+            _ => operands.extend(leaves.iter().map(|leaf| self.operand(&hold, &leaf.read))),
+        }
         let outputs = destinations.iter().zip(&recipe.results).map(|(destination, (_, output))| {
             let layout = output.layout.clone();
             match *destination {
@@ -248,12 +279,13 @@ impl Engine {
                 }
             }
         });
-        let (inputs, outputs) = (&inputs[..], &outputs.collect::<SmallVec<[Operand; 4]>>()[..]);
+        operands.extend(outputs);
+        let (inputs, outputs) = operands.split_at(operands.len() - destinations.len());
         let backend: &mut dyn crate::backend::Backend = &mut *self.backend;
         backend.bind_workspace(hold.address(&self.workspace));
 
-        match (&recipe.work, plan) {
-            (Work::Kernel(kernel), _) => {
+        match &recipe.work {
+            Work::Kernel(kernel) => {
                 if let Some(base) = kernel.base {
                     backend.copy(&inputs[base], &outputs[0])?;
                 }
@@ -264,7 +296,7 @@ impl Engine {
                 };
                 (kernel.run)(&mut Launch { backend, inputs, outputs, scratch, check })
             }
-            (Work::Reduce(_, reduction), Some(Plan { program, .. })) => backend.reduce(&Reduce {
+            Work::Reduce(_, reduction) => backend.reduce(&Reduce {
                 program,
                 fold: reduction.fold,
                 shape: &reduction.shape,
@@ -274,18 +306,15 @@ impl Engine {
                 inputs,
                 outputs,
             }),
-            (_, Some(Plan { program, .. })) => {
-                backend.map(&Map { program, inputs, outputs, unless_faulted: false })
-            }
-            (_, None) => unreachable!("pointwise work always has a plan"),
+            Work::Map(_) => backend.map(&Map { program, inputs, outputs, unless_faulted: false }),
         }
     }
 
     /// Hands the written blocks to their values, and lets go of what the recipe no longer needs.
-    fn install(&mut self, id: RecipeId, destinations: SmallVec<[Destination; 4]>, tag: Tag) {
+    fn install(&mut self, id: RecipeId, destinations: &mut Vec<Destination>, tag: Tag) {
         let rebuilt = !self.recipes[id].pending;
         let mut lost_an_input = false;
-        for (index, destination) in destinations.into_iter().enumerate() {
+        for (index, destination) in destinations.drain(..).enumerate() {
             let block = match destination {
                 Destination::New(block) => Some(block),
                 Destination::Existing(_) | Destination::Discarded(_) => None,

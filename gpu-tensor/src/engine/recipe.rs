@@ -16,7 +16,7 @@ pub(crate) struct Read {
     pub layout: Layout,
 }
 
-pub(crate) type Reads = SmallVec<[Read; 2]>;
+pub(crate) type Reads = Vec<Read>;
 
 /// A result. Its layout is dense.
 #[derive(Clone, Debug)]

@@ -9,7 +9,6 @@ use smallvec::SmallVec;
 
 use super::fuse::Plan;
 use super::graph::{Value, ValueIds};
-use super::realize::Operands;
 use super::{Engine, Pointwise, Read, Reads, ValueId};
 use crate::backend::{Backend, Map};
 use crate::error::Result;
@@ -95,7 +94,8 @@ impl Engine {
             }
             Source::Formula(pointwise, reads) => loop {
                 let dtypes = write.targets.iter().map(|&(id, _)| self.values[id].dtype);
-                let plan = self.plan(None, &pointwise, &reads, dtypes);
+                let mut plan = Plan::default();
+                self.plan(&mut plan, None, &pointwise, &reads, dtypes);
                 let leaves: ValueIds =
                     plan.leaves.iter().filter_map(|leaf| leaf.read.value).collect();
                 // Building one leaf can change what the others should be, so plan again after it.
@@ -193,12 +193,12 @@ impl Engine {
                 let value = Some(*prepared.copies.get(id).unwrap_or(id));
                 self.operand(&hold, &Read { value, layout: layout.clone() })
             });
-            let outputs: &Operands = &outputs.collect();
+            let outputs: &Vec<_> = &outputs.collect();
             match step {
                 Step::Upload(_) if phase == Phase::Load => {}
                 Step::Upload(bytes) => self.backend.upload(outputs[0].base, bytes)?,
                 Step::Map(plan) => {
-                    let inputs: &Operands =
+                    let inputs: &Vec<_> =
                         &plan.leaves.iter().map(|leaf| self.operand(&hold, &leaf.read)).collect();
                     let map =
                         &Map { program: &plan.program, inputs, outputs, unless_faulted: true };

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::dtype::Scalar;
 use crate::error::{Result, ensure};
-use crate::layout::Dims;
+use crate::layout::{Dims, dims_by_axis};
 use crate::tensor::Tensor;
 
 /// The other side of an arithmetic op: a tensor, a reference to one, a number, or the `Result`
@@ -121,7 +121,7 @@ pub(crate) struct Folded {
 impl Folded {
     /// `shape` with the folded axes at size 1.
     pub fn kept_shape(&self, shape: &[usize]) -> Dims {
-        shape.iter().zip(&self.mask).map(|(&size, &folded)| if folded { 1 } else { size }).collect()
+        dims_by_axis(shape.len(), |axis| if self.mask[axis] { 1 } else { shape[axis] })
     }
 
     /// How many elements go into each result.

@@ -44,15 +44,7 @@ impl Tensor {
         let converted =
             parts.iter().map(|part| part.to_dtype(dtype)).collect::<Result<Vec<_>>>()?;
         let kernel = Kernel::new(move |launch| {
-            let mut start = 0;
-            for part in launch.inputs {
-                let len = part.shape()[index];
-                launch
-                    .backend
-                    .copy(part, &launch.outputs[0].view(|whole| whole.narrow(index, start, len)))?;
-                start += len;
-            }
-            Ok(())
+            launch.backend.join(launch.inputs, index, &launch.outputs[0])
         });
         let order = first.layout.memory_order();
         let shared = parts.iter().all(|part| part.layout.memory_order() == order);

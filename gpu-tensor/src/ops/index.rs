@@ -8,7 +8,7 @@ use crate::backend::Indexed;
 use crate::dtype::DType;
 use crate::engine::{Checked, Kernel, Output};
 use crate::error::{Result, ensure};
-use crate::layout::{Dims, Layout};
+use crate::layout::{Layout, dims, dims_by_axis};
 use crate::scope;
 use crate::storage::check_shape;
 use crate::tensor::Tensor;
@@ -85,7 +85,7 @@ impl Tensor {
 
     /// These indices laid along `axis`, and broadcast along the other axes of `shape`.
     fn spread(&self, name: &'static str, shape: &[usize], axis: usize) -> Result<Self> {
-        let (mut along, mut spread) = (Dims::from_elem(1, shape.len()), Dims::from_slice(shape));
+        let (mut along, mut spread) = (dims_by_axis(shape.len(), |_| 1), dims(shape));
         (along[axis], spread[axis]) = (self.len(), self.len());
         check_shape(name, &spread)?;
         self.as_indices(name)?.reshape(&along)?.expand(&spread)

@@ -2,7 +2,7 @@
 
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::layout::Dims;
+use crate::layout::dims_by_axis;
 use crate::scope;
 use crate::storage::check_shape;
 use crate::tensor::Tensor;
@@ -56,7 +56,7 @@ impl Tensor {
         }
         let upper = self.index_select(axis as isize, &(below + 1)?.minimum(old - 1)?)?;
         let weight = (numerator.remainder(denominator)?.to_dtype(DType::F64)? / denominator)?;
-        let mut along = Dims::from_elem(1, self.rank());
+        let mut along = dims_by_axis(self.rank(), |_| 1);
         along[axis] = size;
         let weight = weight.to_dtype(self.dtype().widened())?.reshape(&along)?;
         lower.lerp(&upper, weight)?.to_dtype(self.dtype())

@@ -1,13 +1,15 @@
 //! Applying a formula to tensors: broadcasting, promotion and the gradient of every pointwise op.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
 use crate::autograd::{Op, Saved};
 use crate::dtype::{DType, Scalar};
-use crate::engine::{Output, Pointwise, Read, Work};
+use crate::engine::{Output, Pointwise, Read, Reads, Work};
 use crate::error::{Error, Result, ensure};
 use crate::formula::{self, Formula};
-use crate::layout::{Dims, Layout, broadcast_shapes, dims};
+use crate::layout::{Dims, Layout, broadcast_shapes, dims, dims_by_axis};
 use crate::scope;
 use crate::storage::{Tensors, check_shape, record};
 use crate::tensor::Tensor;
@@ -77,21 +79,13 @@ impl Formula {
         let order = wanted.order.unwrap_or(&natural);
 
         // The engine sees the axes in the order in which the results lie.
-        let nested = |layout: &Layout| layout.broadcast(&shape).permute(order);
-        let reads = inputs
-            .iter()
-            .map(|input| Read { value: Some(input.storage.value), layout: nested(&input.layout) });
+        let reads = nested_reads(inputs, &shape, order);
         let layout = Layout::dense(&shape, order);
         let output =
             Output { dtype: wanted.dtype.unwrap_or(promoted), layout: layout.permute(order) };
-        let outputs: SmallVec<[Output; 1]> = SmallVec::from_elem(output, self.outputs());
-        let mut results = record(
-            inputs[0].device(),
-            scope::tag(name),
-            Work::Map(pointwise),
-            reads.collect(),
-            &outputs,
-        )?;
+        let outputs = repeated(&output, self.outputs());
+        let mut results =
+            record(inputs[0].device(), scope::tag(name), Work::Map(pointwise), reads, &outputs)?;
         results.iter_mut().for_each(|result| result.layout.clone_from(&layout));
         if op.is_tracked() && results[0].dtype().is_float() {
             self.track(op, inputs, scalars, &mut results);
@@ -209,6 +203,25 @@ impl Formula {
     }
 }
 
+/// `inputs` broadcast to `shape`, with their axes in `order`.
+pub(super) fn nested_reads(inputs: &[&Tensor], shape: &[usize], order: &[usize]) -> Reads {
+    let nested = |Tensor { storage, layout, .. }: &Tensor| {
+        let layout = match *layout.shape == *shape && order.is_sorted() {
+            true => layout.clone(),
+            false => layout.broadcast(shape).permute(order),
+        };
+        Read { value: Some(storage.value), layout }
+    };
+    inputs.iter().copied().map(nested).collect()
+}
+
+pub(super) fn repeated(output: &Output, count: usize) -> Cow<'_, [Output]> {
+    match count {
+        1 => Cow::Borrowed(std::slice::from_ref(output)),
+        _ => Cow::Owned(vec![output.clone(); count]),
+    }
+}
+
 /// The shape that `inputs` broadcast to, and the order in memory of the first of the largest.
 #[track_caller]
 pub(crate) fn common_shape(name: &'static str, inputs: &[&Tensor]) -> Result<(Dims, Dims)> {
@@ -229,7 +242,7 @@ pub(crate) fn common_shape(name: &'static str, inputs: &[&Tensor]) -> Result<(Di
         }
     }
     let order = if lead.is_contiguous() {
-        (0..shape.len()).collect()
+        dims_by_axis(shape.len(), |axis| axis)
     } else {
         lead.broadcast(&shape).memory_order()
     };

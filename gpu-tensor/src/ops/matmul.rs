@@ -144,7 +144,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
         if let Some(weight) = weight.as_ref().filter(|_| flow.wants(0)) {
             flow.add_product(0, &gradient, &flow.saved(weight)?)?;
         }
-        flow.add(2, gradient)
+        flow.add_rows(&[2], &gradient)
     })?;
     y.reshape(&[rows, &[outputs]].concat())
 }

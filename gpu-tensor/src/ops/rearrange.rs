@@ -5,7 +5,7 @@ use crate::autograd::Op;
 use crate::dtype::Scalar;
 use crate::engine::{Kernel, Output};
 use crate::error::{Result, ensure};
-use crate::layout::{Dims, Layout};
+use crate::layout::{Layout, dims_by_axis};
 use crate::scope;
 use crate::storage::check_shape;
 use crate::tensor::Tensor;
@@ -42,7 +42,7 @@ impl Tensor {
             "{counts:?} has no count for some axis of {:?}",
             self.shape()
         );
-        let mut shape = Dims::from_elem(1, counts.len() - self.rank());
+        let mut shape = dims_by_axis(counts.len() - self.rank(), |_| 1);
         shape.extend_from_slice(self.shape());
         let mut tiled = self.unchanged();
         for (axis, &count) in counts.iter().enumerate().rev().filter(|&(_, &count)| count != 1) {

@@ -1,15 +1,13 @@
 //! Reductions.
 
-use smallvec::SmallVec;
-
 use super::Axes;
 use super::arguments::Folded;
-use super::map::{Wanted, common_shape};
+use super::map::{Wanted, common_shape, nested_reads, repeated};
 use super::pointwise::identity;
 use crate::autograd::Op;
 use crate::backend::Fold;
 use crate::dtype::{DType, Scalar};
-use crate::engine::{Output, Pointwise, Read, Reduction, Work};
+use crate::engine::{Output, Pointwise, Reduction, Work};
 use crate::error::{Result, ensure};
 use crate::formula::{Formula, formula};
 use crate::layout::{Dims, Layout};
@@ -178,14 +176,10 @@ impl Formula {
                 .permute(&(0..shape.len()).filter(|&axis| !folded.mask[axis]).collect::<Dims>());
         }
 
-        let results: Tensors = if folded.count(&shape) == 0 {
+        let mut results = if folded.count(&shape) == 0 {
             let neutral = Tensor::full(&[layout.len()], fold == Fold::Product, dtype, device)?;
-            SmallVec::from_elem(neutral, self.outputs())
+            vec![neutral; self.outputs()]
         } else {
-            let nested = |input: &&Tensor| Read {
-                value: Some(input.storage.value),
-                layout: input.layout.broadcast(&shape).permute(&order),
-            };
             let reduction = Reduction {
                 fold,
                 shape: order.iter().map(|&axis| shape[axis]).collect(),
@@ -194,18 +188,18 @@ impl Formula {
                 in_eights,
             };
             let work = Work::Reduce(Pointwise { arithmetic: dtype, ..pointwise }, reduction);
-            let outputs: SmallVec<[Output; 1]> =
-                SmallVec::from_elem(Output::contiguous(dtype, &[layout.len()]), self.outputs());
+            let output = Output::contiguous(dtype, &[layout.len()]);
             let results = record(
                 device,
                 scope::tag(name),
                 work,
-                inputs.iter().map(nested).collect(),
-                &outputs,
+                nested_reads(inputs, &shape, &order),
+                &repeated(&output, self.outputs()),
             )?;
             results[0].realize()?;
             results
         };
-        Ok(results.iter().map(|result| result.with_layout(layout.clone())).collect())
+        results.iter_mut().for_each(|result| result.layout = layout.clone());
+        Ok(results)
     }
 }

@@ -35,8 +35,23 @@ impl Tensor {
     /// A view with the same elements in the same order.
     #[track_caller]
     fn reshaped(&self, name: &'static str, layout: Layout) -> Result<Self> {
-        Op::new(name, &[self])?.finish(self.with_layout(layout), |flow| {
-            let gradient = flow.gradient()?.reshape(flow.input_shape(0))?;
+        self.view(name, layout, |gradient, shape| gradient.reshape(shape))
+    }
+
+    /// Another window on the storage. `back` makes this one's gradient from that one's, and is
+    /// given this one's shape.
+    #[track_caller]
+    fn view(
+        &self,
+        name: &'static str,
+        layout: Layout,
+        back: impl Fn(Self, &[usize]) -> Result<Self> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        if !self.requires_grad() {
+            return Ok(self.with_layout(layout));
+        }
+        Op::new(name, &[self])?.finish(self.with_layout(layout), move |flow| {
+            let gradient = back(flow.gradient()?, flow.input_shape(0))?;
             flow.add(0, gradient)
         })
     }
@@ -80,17 +95,13 @@ impl Tensor {
     #[track_caller]
     pub fn permute(&self, order: &[isize]) -> Result<Self> {
         let name = "permute";
-        let op = Op::new(name, &[self])?;
         let axes = order.iter().map(|&axis| self.axis(name, axis)).collect::<Result<Dims>>()?;
         let inverse =
             (0..self.rank()).map_while(|axis| axes.iter().position(|&other| other == axis));
         let inverse: Vec<isize> = inverse.map(|axis| axis as isize).collect();
         let whole = axes.len() == self.rank() && inverse.len() == self.rank();
         ensure!(whole, name, "{order:?} does not list each axis of {:?} once", self.shape());
-        op.finish(self.with_layout(self.layout.permute(&axes)), move |flow| {
-            let gradient = flow.gradient()?.permute(&inverse)?;
-            flow.add(0, gradient)
-        })
+        self.view(name, self.layout.permute(&axes), move |gradient, _| gradient.permute(&inverse))
     }
 
     /// Swaps two axes.
@@ -98,10 +109,7 @@ impl Tensor {
     pub fn transpose(&self, a: isize, b: isize) -> Result<Self> {
         let name = "transpose";
         let layout = self.layout.transpose(self.axis(name, a)?, self.axis(name, b)?);
-        Op::new(name, &[self])?.finish(self.with_layout(layout), move |flow| {
-            let gradient = flow.gradient()?.transpose(a, b)?;
-            flow.add(0, gradient)
-        })
+        self.view(name, layout, move |gradient, _| gradient.transpose(a, b))
     }
 
     /// Swaps the last two axes.
@@ -120,9 +128,6 @@ impl Tensor {
         check_shape(name, shape)?;
         let fits = broadcast_shapes(self.shape(), shape).is_some_and(|both| *both == *shape);
         ensure!(fits, name, "{:?} does not broadcast to {shape:?}", self.shape());
-        Op::new(name, &[self])?.finish(self.with_layout(self.layout.broadcast(shape)), |flow| {
-            let gradient = flow.gradient()?;
-            flow.add(0, gradient)
-        })
+        self.view(name, self.layout.broadcast(shape), |gradient, _| Ok(gradient))
     }
 }

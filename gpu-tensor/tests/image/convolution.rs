@@ -268,11 +268,13 @@ fn gpu_passes_match_the_definition_without_cudnn() {
 fn gpu_convolves_in_one_call_unless_cudnn_is_turned_off() -> Outcome {
     for cudnn in [true, false] {
         let device = Device::cuda(0).cudnn(cudnn).open()?;
-        let images = Tensor::from_slice(&[1f32; 400], &[4, 4, 5, 5], &device)?;
+        // Its windows would take over 32 MiB, so it is not unfolded by choice.
+        let images = Tensor::from_slice(&vec![1f32; 4 * 324 * 324], &[1, 4, 324, 324], &device)?;
+        let weight = Tensor::from_slice(&[1f32; 400], &[4, 4, 5, 5], &device)?;
         let before = device.activity().launches;
-        let output = conv::<2>(&images, &images, None, ConvOptions::new())?;
+        let output = conv::<2>(&images, &weight, None, ConvOptions::new())?;
         assert_eq!(device.activity().launches - before == 1, cudnn, "is cuDNN 9 installed?");
-        compare("the output", &output, &[100.0; 16], 1e-5)?;
+        compare("the output", &output, &vec![100.0; 4 * 320 * 320], 1e-5)?;
     }
     Ok(())
 }

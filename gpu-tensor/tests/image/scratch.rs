@@ -11,8 +11,12 @@ const MIB: usize = 1 << 20;
 fn declared(device: &Device, operands: &[&Tensor; 3], weight_gradient: bool) -> usize {
     let bytes = 4 * operands.iter().map(|operand| operand.len()).sum::<usize>();
     let copies = if weight_gradient { bytes } else { 0 };
+    let [_, weight, output] = operands.map(Tensor::shape);
+    let window: usize = weight[1..].iter().product();
+    let unfolded = 4 * (window + output[1]) * operands[2].len() / output[1];
     match device.kind() {
         DeviceKind::Cpu => 8 * MIB,
+        _ if unfolded <= 32 * MIB => unfolded,
         _ => ((4 * bytes).clamp(MIB, 32 * MIB) + copies).min(256 * MIB).next_multiple_of(256),
     }
 }

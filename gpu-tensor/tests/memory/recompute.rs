@@ -50,7 +50,7 @@ fn without_recomputation_the_error_says_so() {
 
 #[test]
 fn thrashing_ends_in_an_error_that_says_so() {
-    let device = with_room(Device::cpu().max_recompute(2.0), 10 * STATE_BYTES);
+    let device = with_room(Device::cpu().max_recompute(2.0), 42 * STATE_BYTES);
     let error = scan(&device, 2000).unwrap_err();
     assert!(
         error.is_out_of_memory() && error.to_string().contains("2 times the step's own work"),

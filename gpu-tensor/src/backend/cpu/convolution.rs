@@ -1,7 +1,12 @@
-//! How much the CPU unfolds at a time.
+//! Unfolding on the CPU: how much at a time, and as a strided copy for each tap.
 
-use crate::backend::convolution::{Convolution, Needs};
-use crate::backend::unfolded;
+use std::ops::Range;
+
+use super::Cpu;
+use crate::backend::convolution::{Convolution, Needs, Steps};
+use crate::backend::unfolded::{self, Unfolds, Windows};
+use crate::backend::{Backend, Operand};
+use crate::error::Result;
 
 /// Enough to share among threads, and little enough to stay in the last cache.
 const SCRATCH_BYTES: usize = 8 << 20;
@@ -12,4 +17,50 @@ pub(crate) fn needs(convolution: &Convolution) -> Needs {
         scratch_bytes: scratch_bytes.max(unfolded::least_scratch(convolution)),
         takes_bias: false,
     }
+}
+
+impl Unfolds for Cpu {
+    fn unfold(&mut self, windows: &Windows) -> Result<()> {
+        let (backend, columns): (&mut dyn Backend, _) = (self, &windows.columns);
+        if taps(windows).map(|(x, _)| x.layout.len()).sum::<usize>() < columns.layout.len() {
+            backend.fill(0.into(), columns)?;
+        }
+        taps(windows).try_for_each(|(x, columns)| backend.copy(&x, &columns))
+    }
+
+    fn fold(&mut self, windows: &Windows) -> Result<()> {
+        taps(windows).try_for_each(|(x, columns)| <dyn Backend>::add(self, &columns, &x))
+    }
+}
+
+/// For each tap, the elements of the images that it reads, and their places among the columns.
+fn taps(windows: &Windows) -> impl Iterator<Item = (Operand, Operand)> {
+    let Windows { images, columns, steps, first } = windows;
+    let shape = columns.shape();
+    (0..shape[5] * shape[6]).filter_map(move |tap| {
+        let tap = [tap / shape[6], tap % shape[6]];
+        let mut read = images.layout.clone();
+        let mut places = columns.layout.select(6, tap[1]).select(5, tap[0]);
+        for (axis, steps) in steps.iter().enumerate() {
+            let windows = first[axis]..first[axis] + shape[3 + axis];
+            let (inside, start) = unpadded(steps, tap[axis], &windows, images.shape()[3 + axis])?;
+            read = read.slice(3 + axis, start, inside.len(), steps.stride);
+            places = places.narrow(3 + axis, inside.start - windows.start, inside.len());
+        }
+        Some((images.view(|_| read), columns.view(|_| places)))
+    })
+}
+
+/// Those of `windows` whose `tap` falls within an axis of `len`, and where the first one's falls.
+fn unpadded(
+    steps: &Steps,
+    tap: usize,
+    windows: &Range<usize>,
+    len: usize,
+) -> Option<(Range<usize>, usize)> {
+    let reach = tap * steps.dilation;
+    let first_at = |place: usize| place.saturating_sub(reach).div_ceil(steps.stride);
+    let start = first_at(steps.pad_before).max(windows.start);
+    let end = first_at(steps.pad_before + len).min(windows.end);
+    (start < end).then(|| (start..end, start * steps.stride + reach - steps.pad_before))
 }

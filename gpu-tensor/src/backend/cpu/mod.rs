@@ -30,7 +30,8 @@ use super::convolution::{Convolution, ConvolutionOperands};
 use super::pooling::Pool;
 use super::widened::Widened;
 use super::{
-    Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
+    Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Operand, Reduce, Rows,
+    Sample,
 };
 use crate::dtype::DType;
 use crate::error::Result;
@@ -121,6 +122,10 @@ impl Backend for Cpu {
         }
         with_float!(pool.x.dtype, T => pooling::run::<T>(&self.workers, pool));
         self.launched()
+    }
+
+    fn join(&mut self, parts: &[Operand], axis: usize, whole: &Operand) -> Result<()> {
+        <dyn Backend>::join_by_copies(self, parts, axis, whole)
     }
 
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {

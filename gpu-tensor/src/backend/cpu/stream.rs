@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use smallvec::smallvec;
-
 use super::memory::pointer;
 use super::simd::vectorised;
 use crate::backend::Operand;
-use crate::layout::Dims;
+use crate::layout::{Dims, dims};
 
 /// Walks `range` of the iterations of nested loops, for `N` operands at once. `visit` gets each
 /// stretch of the innermost loop: where it starts in each operand, and its length.
@@ -88,7 +86,7 @@ impl Stream {
     /// Visits the axes as `order` lists them, outermost first.
     pub fn new(operand: &Operand, order: &[usize]) -> Self {
         let layout = &operand.layout;
-        let (mut sizes, mut strides): (Dims, Dims) = (smallvec![1], smallvec![0]);
+        let (mut sizes, mut strides): (Dims, Dims) = (dims(&[1]), dims(&[0]));
         for &axis in order.iter().filter(|&&axis| layout.shape[axis] != 1) {
             let (size, stride, last) = (layout.shape[axis], layout.strides[axis], sizes.len() - 1);
             if sizes[last] == 1 || strides[last] == size * stride {

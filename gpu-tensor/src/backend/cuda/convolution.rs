@@ -46,15 +46,12 @@ fn least_scratch(convolution: &Convolution) -> usize {
     widened.bytes() + unfolded::least_scratch(&widened.part)
 }
 
-/// Whether one matrix product and a fold beat cuDNN. Without tensor cores its input gradient works
-/// from each position of `x`, and where `y` is much smaller, most of what it multiplies is zero.
+/// Whether one matrix product beats cuDNN. For a small convolution, the engines that repeat exactly
+/// leave most of the card idle, unless they have tensor cores and operands that lie as they want.
 fn suits_products(convolution: &Convolution) -> bool {
-    let Convolution { pass, tf32, ref x, ref w, ref y, .. } = *convolution;
-    let plane = |layout: &Layout| layout.shape[2] * layout.shape[3];
-    pass == Pass::InputGradient
-        && !tf32
-        && plane(x) >= 2 * plane(y)
-        && w.shape[1] >= 16
+    (!convolution.tf32 || is_rearranged(convolution))
+        && convolution.groups() == 1
+        && convolution.dtype != DType::Bf16
         && unfolded::most_scratch(convolution) <= MAX_EXTRA_BYTES
 }
 

@@ -8,6 +8,7 @@ use cuda_sys::cublaslt::{self, Handle, Matrix, Operands, Plan};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::thin_matmul::Thin;
 use super::{Cuda, WORKSPACE_BYTES, element};
 use crate::backend::program::{Binary, Operation, Program};
 use crate::backend::{Backend, Matmul, Operand};
@@ -94,6 +95,9 @@ impl Cuda {
             });
         }
 
+        if let Some(thin) = Thin::of(matmul) {
+            return self.launch_thin_matmul(thin, matmul);
+        }
         match splits(matmul) {
             1 => self.call_library(matmul, WORKSPACE_BYTES),
             splits => self.multiply_in_parts(matmul, splits),

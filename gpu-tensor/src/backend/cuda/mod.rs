@@ -7,6 +7,7 @@ mod custom;
 mod disk_cache;
 mod elementwise;
 mod indexed;
+mod join;
 mod kernels;
 mod matmul;
 mod narrow_conv;
@@ -15,13 +16,16 @@ mod queue;
 mod rows;
 #[cfg(test)]
 mod tests;
+mod thin_matmul;
+mod windows;
 
 use cuda_sys::{Context, DeviceBuffer, Element, Stream};
 
 use super::convolution::{Convolution, ConvolutionOperands};
 use super::pooling::Pool;
 use super::{
-    Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Reduce, Rows, Sample,
+    Backend, Check, Counters, CrossEntropy, Fault, Indexed, Map, Matmul, Operand, Reduce, Rows,
+    Sample,
 };
 use crate::dtype::DType;
 use crate::error::Result;
@@ -122,6 +126,10 @@ impl Backend for Cuda {
 
     fn pool(&mut self, pool: &Pool<'_>) -> Result<()> {
         self.launch_pool(pool)
+    }
+
+    fn join(&mut self, parts: &[Operand], axis: usize, whole: &Operand) -> Result<()> {
+        self.launch_join(parts, axis, whole)
     }
 
     fn gather(&mut self, indexed: &Indexed<'_>) -> Result<()> {

@@ -131,6 +131,10 @@ fn nvrtc_compiles_the_written_kernels() {
         family(gpu_kernels::CUMSUM, DType::I64),
         family(gpu_kernels::SOFTMAX, DType::Bf16).constant("LANES", 256),
         family(gpu_kernels::INDEXED, DType::Bf16).constant("RANK", 2),
+        family(gpu_kernels::WINDOWS, DType::F32).index(IndexType::U32),
+        family(gpu_kernels::WINDOWS, DType::F64),
+        family(gpu_kernels::JOIN, DType::U8),
+        family(gpu_kernels::THIN_MATMUL, DType::F32),
     ];
     for dtype in FLOATS {
         kernels.extend(

@@ -7,7 +7,9 @@ use crate::engine::{Engine, ValueId};
 const SAMPLES: usize = 32;
 /// A survey serves for one eviction, and one more for each this many candidates, up to a limit.
 const CANDIDATES_PER_REUSE: usize = 32;
-const MAX_REUSES: usize = 3;
+const MAX_REUSES: usize = 7;
+/// How many times the best score another can have, and still be evicted with no new survey.
+const SHORTLISTED: f64 = 2.0;
 
 /// The values that have both bytes and a recipe.
 #[derive(Default)]
@@ -55,7 +57,7 @@ impl Engine {
         self.renew_components();
         while let Some((score, id)) = self.eviction.candidates.shortlist.pop() {
             // Evicting a neighbour, or using it since, makes it dearer.
-            if self.is_evictable(id) && self.score(id) <= score {
+            if self.is_evictable(id) && self.score(id, score).is_some() {
                 return Some(id);
             }
         }
@@ -66,22 +68,27 @@ impl Engine {
     fn survey(&mut self) {
         let mut scored = std::mem::take(&mut self.eviction.candidates.shortlist);
         let Candidates { classes, surveys, .. } = &self.eviction.candidates;
-        let sampled = classes.iter().flat_map(|class| {
+        let sampled = classes.iter().rev().flat_map(|class| {
             let start = philox::bits(class.len() as u64, 0, *surveys)[0] as u32 as usize;
             let count = class.len().min(SAMPLES);
             (0..count).map(move |index| class[(start + index * class.len() / count) % class.len()])
         });
-        let score = |id: ValueId| self.is_evictable(id).then(|| (self.score(id), id));
-        scored.extend(sampled.filter_map(score));
+        let mut best = f64::INFINITY;
+        let mut score = |id: ValueId| {
+            let score = self.is_evictable(id).then(|| self.score(id, SHORTLISTED * best))??;
+            best = best.min(score);
+            Some((score, id))
+        };
+        scored.extend(sampled.filter_map(&mut score));
         if scored.is_empty() {
             // A sample can be all locked while others remain.
             scored.extend(classes.iter().flatten().copied().filter_map(score));
         }
         scored.sort_by(|a, b| a.0.total_cmp(&b.0));
-        if let Some(&(best, id)) = scored.first() {
+        if let Some(&(_, id)) = scored.first() {
             let reuses = classes[size_class(self.values[id].bytes)].len() / CANDIDATES_PER_REUSE;
             scored.truncate(1 + reuses.min(MAX_REUSES));
-            scored.retain(|&(score, _)| score <= 2.0 * best);
+            scored.retain(|&(score, _)| score <= SHORTLISTED * best);
             scored.reverse();
         }
         self.eviction.candidates.shortlist = scored;

@@ -30,12 +30,17 @@ impl Engine {
             + flops / FLOPS_PER_NANOSECOND
     }
 
-    /// Lower is better to evict.
-    pub(super) fn score(&self, id: ValueId) -> f64 {
+    /// Lower is better to evict. `None` as soon as it is known to be over `limit`, since a look at
+    /// the neighbours is mostly cache misses.
+    pub(super) fn score(&self, id: ValueId, limit: f64) -> Option<f64> {
         let (value, components) = (&self.values[id], &self.eviction.components);
         if !self.is_expected(id) {
-            return 0.0;
+            return Some(0.0);
         }
+        let gain = value.bytes as f64 * (self.eviction.clock - value.usage.last_used + LAUNCH_COST);
+        let within_limit = |cost: f64| Some(cost / gain).filter(|&score| score <= limit);
+        within_limit(LAUNCH_COST)?;
+
         let (mut cost, mut roots) = (0.0, SmallVec::<[u32; 8]>::new());
         let mut component_cost = |node| match components.root(node) {
             root if roots.contains(&root) => 0.0,
@@ -44,13 +49,6 @@ impl Engine {
                 components.cost(root)
             }
         };
-        cost += self
-            .made_from(id)
-            .take(REACH)
-            .filter_map(|id| self.values[id].usage.node)
-            .map(&mut component_cost)
-            .sum::<f64>();
-
         let (mut rebuilt, mut next) = (SmallVec::<[ValueId; REACH]>::from_slice(&[id]), 0);
         while let Some(recipe) = rebuilt.get(next).and_then(|&id| self.recipe_of(id)) {
             next += 1;
@@ -65,8 +63,10 @@ impl Engine {
                     None => cost += f64::from(recipe.depth) * recipe.cost,
                 }
             }
+            within_limit(cost)?;
         }
-        cost / (value.bytes as f64 * (self.eviction.clock - value.usage.last_used + LAUNCH_COST))
+        let later = self.made_from(id).take(REACH).filter_map(|id| self.values[id].usage.node);
+        within_limit(cost + later.map(component_cost).sum::<f64>())
     }
 
     fn recipe_of(&self, id: ValueId) -> Option<&Recipe> {

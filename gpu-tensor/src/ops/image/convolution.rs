@@ -30,8 +30,8 @@ use crate::tensor::Tensor;
 ///
 /// | Where | Scratch |
 /// |---|---|
-/// | GPU, `f32` input gradient of a small convolution that halves its input or more | its unfolded windows, up to 32 MiB |
 /// | A GPU, with the [narrow kernels](crate::NarrowConv) | none |
+/// | A GPU: one group, `f32` or `f64`, or TF32 other than with channels last in multiples of 8 | its unfolded windows and its output, if they fit in 32 MiB |
 /// | A GPU: one group, and either TF32 or `bf16` with channels last in multiples of 8, or `f32` with channels first and not the weight's gradient | 4 times the operands, from 1 to 32 MiB |
 /// | A GPU, otherwise | that plus the operands, up to 256 MiB, past which the batch goes in parts |
 /// | The CPU | up to 8 MiB |

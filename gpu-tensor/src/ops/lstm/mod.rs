@@ -10,6 +10,7 @@ use crate::autograd::{Flow, Op, Saved};
 use crate::dtype::DType;
 use crate::engine::Output;
 use crate::error::{Error, Result, ensure};
+use crate::layout::Layout;
 use crate::storage::check_shape;
 use crate::tensor::Tensor;
 use kernels::Span;
@@ -37,6 +38,7 @@ const BIASES: [usize; 2] = [5, 6];
 
 /// Runs an LSTM over `input`, `[steps, batch, input]`, from the state `(h, c)`, each
 /// `[batch, hidden]`. Returns `h` after every step, `[steps, batch, hidden]`, and the final `c`.
+/// For a single step, `input` can lack its first axis, and then so does `h`.
 ///
 /// With `reverse` it starts at the last step. Where `active`, `bool` `[steps, batch]`, is false,
 /// the state passes through unchanged. A span is evicted and rebuilt as a whole, so give a long
@@ -75,6 +77,7 @@ pub fn lstm_span(
         operands.extend([zeros.clone(), zeros]);
     }
     operands.extend(active.cloned());
+    operands[X] = by_step(&operands[X]);
     let outputs = [
         Output::contiguous(dtype, &[steps, batch, hidden]),
         Output::contiguous(dtype.widened(), &[batch, hidden]),
@@ -85,6 +88,7 @@ pub fn lstm_span(
     let [hs, c_last, c_inner, gates] =
         kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
 
+    let hs = if input.rank() == 3 { hs } else { hs.with_layout(hs.layout.select(0, 0)) };
     let mut outputs = [hs, c_last];
     if let Some(inputs) = saved {
         let kept = Kept {
@@ -102,13 +106,20 @@ pub fn lstm_span(
     Ok(outputs.into())
 }
 
+/// With an axis of steps, if it is a single step that has none.
+fn by_step(tensor: &Tensor) -> Tensor {
+    let layout = &tensor.layout;
+    tensor.with_layout(if layout.rank() == 2 { layout.unsqueeze(0) } else { layout.clone() })
+}
+
 fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
-    let (&[steps, batch, features], &[_, hidden]) = (inputs[X].shape(), inputs[WEIGHT_HH].shape())
+    let (&[steps, batch, features], &[_, hidden]) =
+        (by_step(inputs[X]).shape(), inputs[WEIGHT_HH].shape())
     else {
         let (input, weight) = (inputs[X].shape(), inputs[WEIGHT_HH].shape());
         return Err(Error::invalid(
             NAME,
-            format!("the input {input:?} must have 3 axes, and weight_hh {weight:?} 2"),
+            format!("the input {input:?} must have 2 or 3 axes, and weight_hh {weight:?} 2"),
         ));
     };
     ensure!(
@@ -167,6 +178,7 @@ impl Kept {
             let zeros = || Tensor::zeros(&[], dtype, weight_hh.device())?.expand(shape);
             operands.push(flow.gradient_of(output).map_or_else(zeros, Ok)?);
         }
+        operands[5] = by_step(&operands[5]);
         operands.extend(self.active.as_ref().map(|active| flow.saved(active)).transpose()?);
         let carried_rows = if steps > 1 || masked { batch } else { 0 };
         let outputs = [
@@ -179,9 +191,15 @@ impl Kept {
             kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
         drop(operands);
 
-        let rows =
-            |tensor: &Tensor, start: usize, len: usize| tensor.narrow(0, start, len)?.flatten(0, 1);
-        let (first, all) = (rows(&d_gates, span.time(0), 1)?, rows(&d_gates, 0, steps)?);
+        // Some steps of a contiguous sequence, as one matrix.
+        let rows = |sequence: &Tensor, start: usize, len: usize| {
+            let columns = sequence.shape()[sequence.rank() - 1];
+            let offset = sequence.layout.offset + start * batch * columns;
+            sequence.with_layout(Layout { offset, ..Layout::contiguous(&[len * batch, columns]) })
+        };
+        let (first, all) = (rows(&d_gates, span.time(0), 1), rows(&d_gates, 0, steps));
+        // Several steps are a batch already.
+        flow.may_batch &= steps == 1;
         flow.add(C0, d_c0)?;
         if masked {
             flow.add(H0, d_carried)?;
@@ -193,34 +211,28 @@ impl Kept {
                 let (later, earlier) = if span.reverse { (0, 1) } else { (1, 0) };
                 flow.add_product(
                     WEIGHT_HH,
-                    &rows(&d_gates, later, steps - 1)?.t()?,
-                    &rows(&flow.saved(hs)?, earlier, steps - 1)?,
+                    &rows(&d_gates, later, steps - 1).t()?,
+                    &rows(&flow.saved(hs)?, earlier, steps - 1),
                 )?;
             }
         }
         if flow.wants(WEIGHT_IH) {
-            flow.add_product(
-                WEIGHT_IH,
-                &all.t()?,
-                &rows(&flow.saved(&self.inputs[X])?, 0, steps)?,
-            )?;
+            flow.add_product(WEIGHT_IH, &all.t()?, &rows(&flow.saved(&self.inputs[X])?, 0, steps))?;
         }
         if flow.wants(X) {
             flow.add_product(X, &all, &flow.saved(&self.inputs[WEIGHT_IH])?)?;
         }
-        if BIASES.iter().any(|&bias| flow.wants(bias)) {
-            let total = all.sum(0)?;
-            BIASES.into_iter().try_for_each(|bias| flow.add(bias, total.clone()))?;
-        }
-        Ok(())
+        flow.add_rows(&BIASES, &all)
     }
 
     fn by_composing(&self, flow: &mut Flow<'_>) -> Result<()> {
         let active = self.active.as_ref().map(|active| flow.saved(active)).transpose()?;
         flow.add_by_composing(&self.inputs, |inputs| {
-            let projected = linear(&inputs[X], &inputs[WEIGHT_IH], inputs.get(BIASES[0]))?;
+            let Span { steps, batch, hidden, .. } = self.span;
+            let projected = linear(&inputs[X], &inputs[WEIGHT_IH], inputs.get(BIASES[0]))?
+                .reshape(&[steps, batch, 4 * hidden])?;
             let (mut h, mut c, mut hs) = (inputs[H0].clone(), inputs[C0].widened()?, Vec::new());
-            for time in (0..self.span.steps).map(|step| self.span.time(step) as isize) {
+            for time in (0..steps).map(|step| self.span.time(step) as isize) {
                 let gates = (projected.select(0, time)?
                     + linear(&h, &inputs[WEIGHT_HH], inputs.get(BIASES[1])))?
                 .chunk(4, 1)?;
@@ -237,7 +249,7 @@ impl Kept {
             if self.span.reverse {
                 hs.reverse();
             }
-            Ok(vec![Tensor::stack(&hs, 0)?, c])
+            Ok(vec![if inputs[X].rank() == 2 { h } else { Tensor::stack(&hs, 0)? }, c])
         })
     }
 }

@@ -1,0 +1,67 @@
+//! Small `f32` products with one very short side, for which the library's tiles are mostly empty.
+
+use super::Cuda;
+use super::arguments::{Arguments, IndexType};
+use super::kernels::Written;
+use super::queue::Grid;
+use crate::backend::{Matmul, Operand};
+use crate::dtype::DType;
+use crate::error::Result;
+
+/// As in `thin_matmul.cu`.
+const THREADS: usize = 128;
+const MAX_SHORT: usize = 16;
+const ROWS_PER_THREAD: usize = 4;
+/// Neither kernel reuses much of what it loads, so past these the library wins.
+const MAX_SHORT_SUMS: usize = 1 << 19;
+const MAX_FEW_RESULTS: usize = 1 << 13;
+const MAX_FEW_PRODUCTS: usize = 1 << 22;
+
+#[derive(Clone, Copy)]
+pub(super) enum Thin {
+    FewResults,
+    ShortSums,
+}
+
+impl Thin {
+    /// The kernel that suits a product, if one does.
+    pub fn of(matmul: &Matmul<'_>) -> Option<Self> {
+        let Matmul { a, b, bias, output, .. } = *matmul;
+        let (&[1, m, n], k) = (output.shape(), a.shape()[2]) else { return None };
+        let plain =
+            |operand: &Operand| operand.dtype == DType::F32 && operand.layout.span() < 1 << 31;
+        let in_fours = |operand: &Operand, along: usize, across: usize| {
+            let strides = &operand.layout.strides;
+            strides[along] == 1 && (operand.layout.offset | strides[across] | k).is_multiple_of(4)
+        };
+        let few = m * n <= MAX_FEW_RESULTS && m * n * k <= MAX_FEW_PRODUCTS && k <= 4096;
+        let thin = match k <= MAX_SHORT {
+            true => (m * n.next_multiple_of(THREADS) <= MAX_SHORT_SUMS).then_some(Self::ShortSums),
+            false => (few && in_fours(a, 2, 1) && in_fours(b, 1, 2)).then_some(Self::FewResults),
+        };
+        thin.filter(|_| [a, b, output].into_iter().chain(bias).all(plain))
+    }
+}
+
+impl Cuda {
+    pub(super) fn launch_thin_matmul(&mut self, thin: Thin, matmul: &Matmul<'_>) -> Result<()> {
+        let Matmul { a, b, bias, output, accumulate, .. } = *matmul;
+        let (m, n, k) = (output.shape()[1], output.shape()[2], a.shape()[2]);
+        let mut arguments = Arguments::default();
+        for matrix in [a, b, output] {
+            let strides = matrix.layout.strides[1..].iter().copied();
+            arguments.words([matrix.address()]).indices(IndexType::U32, strides);
+        }
+        arguments.words([bias.map_or(0, Operand::address)]);
+        arguments.indices(IndexType::U32, [m, n, k, accumulate.into()]);
+        let (entry, blocks) = match thin {
+            Thin::FewResults => ("few_results", [(32 * m * n).div_ceil(THREADS), 1]),
+            Thin::ShortSums => ("short_sums", [m.div_ceil(ROWS_PER_THREAD), n.div_ceil(THREADS)]),
+        };
+        let kernel =
+            self.kernels.written(Written::new(gpu_kernels::THIN_MATMUL, entry, DType::F32))?;
+        let grid = Grid { blocks, threads: THREADS, shared_bytes: 0 };
+        // SAFETY: these are the arguments of `thin_matmul.cu`, which stays within the matrices.
+        unsafe { self.queue.launch(kernel, grid, &mut arguments) }
+    }
+}

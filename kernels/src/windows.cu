@@ -1,0 +1,71 @@
+// Moving between images and the matrix whose columns are their windows. Needs `T` and `Index`.
+
+constexpr int THREADS = 256;
+enum { IMAGES, COLUMNS, DOWN, ACROSS };
+
+// Along the height or the width, tap `t` of window `w` lies at `origin + w * stride + t * dilation`.
+struct Axis {
+    i64 origin;
+    Index len, windows, taps, dilation;
+    // How far apart neighbours lie in memory.
+    Index image_step, window_step, tap_step;
+    Divisor stride;
+};
+
+struct Arguments {
+    T* images;
+    T* columns;
+    Axis down, across;
+    u64 count;
+    // Besides two offsets, they count a thread's place along each axis.
+    Loops<5, 4> loops;
+
+    DEVICE bool find(Index (&at)[4]) const {
+        const u64 thread = (u64)blockIdx.x * THREADS + threadIdx.x;
+        if (thread < count) loops.advance((Index)thread, at);
+        return thread < count;
+    }
+};
+
+// A thread for each channel of each window.
+KERNEL(THREADS) unfold(const Arguments arguments) {
+    Index at[4] = {};
+    if (!arguments.find(at)) return;
+    const Axis &down = arguments.down, &across = arguments.across;
+    const T* __restrict__ image = arguments.images + at[IMAGES];
+    T* __restrict__ window = arguments.columns + at[COLUMNS];
+    // A place in the padding before an image wraps around, and so fails the same test as one after.
+    Index y = (Index)down.origin + at[DOWN] * down.stride.value;
+    for (Index i = 0; i < down.taps; i++, y += down.dilation) {
+        Index x = (Index)across.origin + at[ACROSS] * across.stride.value;
+#pragma unroll 4
+        for (Index j = 0; j < across.taps; j++, x += across.dilation) {
+            const bool inside = y < down.len && x < across.len;
+            window[i * down.tap_step + j * across.tap_step] = inside ? image[y * down.image_step + x * across.image_step] : T{};
+        }
+    }
+}
+
+// Whether some window has `tap` at `place`, and if so the offset of that tap among the columns.
+DEVICE bool covers(const Axis& axis, Index place, Index tap, Index& offset) {
+    const Index past_first = place - (Index)axis.origin, reach = tap * axis.dilation;
+    const Index window = axis.stride.divide(past_first - reach);
+    offset = window * axis.window_step + tap * axis.tap_step;
+    return past_first >= reach && window < axis.windows && window * axis.stride.value == past_first - reach;
+}
+
+// A thread for each element of the images, which adds what every window holds for it.
+KERNEL(THREADS) fold(const Arguments arguments) {
+    Index at[4] = {};
+    if (!arguments.find(at)) return;
+    const T* __restrict__ columns = arguments.columns + at[COLUMNS];
+    T sum = arguments.images[at[IMAGES]];
+    for (Index i = 0, row, column; i < arguments.down.taps; i++) {
+        if (!covers(arguments.down, at[DOWN], i, row)) continue;
+#pragma unroll 4
+        for (Index j = 0; j < arguments.across.taps; j++) {
+            sum += covers(arguments.across, at[ACROSS], j, column) ? columns[row + column] : T{};
+        }
+    }
+    arguments.images[at[IMAGES]] = sum;
+}

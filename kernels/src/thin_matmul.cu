@@ -17,11 +17,6 @@ struct Arguments {
     // May be null.
     const f32* bias;
     u32 m, n, k, accumulate;
-
-    // What the products are added to.
-    DEVICE f32 start(u32 row, u32 column) const {
-        return (accumulate ? output(row, column) : 0.0f) + (bias ? bias[column] : 0.0f);
-    }
 };
 
 // A warp for each result. Both operands lie along `k`, in aligned groups of four.
@@ -31,7 +26,9 @@ KERNEL(THREADS) few_results(const Arguments arguments) {
     const u32 row = result / arguments.n, column = result % arguments.n;
     const float4 *a = (const float4*)&arguments.a(row, 0), *b = (const float4*)&arguments.b(0, column);
 
-    f32 sum = lane == 0 ? arguments.start(row, column) : 0.0f;
+    const f32 before = arguments.accumulate ? arguments.output(row, column) : 0.0f;
+    const f32 bias = arguments.bias ? arguments.bias[column] : 0.0f;
+    f32 sum = 0.0f;
     for (u32 first = lane; first < arguments.k / 4; first += 4 * WARP) {
         float4 x[4], y[4];
 #pragma unroll
@@ -45,32 +42,33 @@ KERNEL(THREADS) few_results(const Arguments arguments) {
     }
 #pragma unroll
     for (int distance = WARP / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(WHOLE_WARP, sum, distance);
-    if (lane == 0) arguments.output(row, column) = sum;
+    if (lane == 0) arguments.output(row, column) = sum + before + bias;
 }
 
 // A thread for a few rows of one column, with `k` up to `MAX_SHORT`.
 KERNEL(THREADS) short_sums(const Arguments arguments) {
     __shared__ __align__(16) f32 a[ROWS_PER_THREAD][MAX_SHORT];
     const u32 column = blockIdx.y * THREADS + threadIdx.x, first_row = blockIdx.x * ROWS_PER_THREAD;
-    const bool inside = column < arguments.n;
 
-    f32 b[MAX_SHORT], sums[ROWS_PER_THREAD];
+    // Places past an edge read the edge, so that no branch holds up a load.
+    const u32 last_row = arguments.m - 1, last_k = arguments.k - 1, read_column = min(column, arguments.n - 1);
+    const u32 own_row = threadIdx.x / MAX_SHORT, own_k = threadIdx.x % MAX_SHORT;
+    const f32 own = arguments.a(min(first_row + own_row, last_row), min(own_k, last_k));
+    const f32 bias = arguments.bias ? arguments.bias[read_column] : 0.0f;
+    f32 b[MAX_SHORT], sums[ROWS_PER_THREAD] = {};
 #pragma unroll
-    for (int k = 0; k < MAX_SHORT; k++) b[k] = inside && k < arguments.k ? arguments.b(k, column) : 0.0f;
+    for (u32 k = 0; k < MAX_SHORT; k++) b[k] = k <= last_k ? arguments.b(k, read_column) : 0.0f;
+    if (arguments.accumulate) {
 #pragma unroll
-    for (int i = 0; i < ROWS_PER_THREAD; i++) {
-        sums[i] = inside && first_row + i < arguments.m ? arguments.start(first_row + i, column) : 0.0f;
+        for (int i = 0; i < ROWS_PER_THREAD; i++) sums[i] = arguments.output(min(first_row + i, last_row), read_column);
     }
-    if (threadIdx.x < ROWS_PER_THREAD * MAX_SHORT) {
-        const u32 i = threadIdx.x / MAX_SHORT, k = threadIdx.x % MAX_SHORT;
-        a[i][k] = first_row + i < arguments.m && k < arguments.k ? arguments.a(first_row + i, k) : 0.0f;
-    }
+    if (own_row < ROWS_PER_THREAD) a[own_row][own_k] = own_k <= last_k ? own : 0.0f;
     __syncthreads();
 
 #pragma unroll
     for (int i = 0; i < ROWS_PER_THREAD; i++) {
 #pragma unroll
         for (int k = 0; k < MAX_SHORT; k++) sums[i] += a[i][k] * b[k];
-        if (inside && first_row + i < arguments.m) arguments.output(first_row + i, column) = sums[i];
+        if (column < arguments.n && first_row + i <= last_row) arguments.output(first_row + i, column) = sums[i] + bias;
     }
 }

@@ -128,7 +128,10 @@ impl Heap {
         if self.stats.blocks > BLOCKS_IN_CACHE {
             self.layout.prepare_next_hole(prev);
         }
-        let id = self.layout.insert(prev, size);
+        let id = match self.elbow_room(prev, size) {
+            0 => self.layout.insert(prev, size),
+            gap => self.layout.append_after_gap(gap, size),
+        };
         if self.guard > 0 {
             self.write_guards(id, len).inspect_err(|_| self.layout.remove(id))?;
         }

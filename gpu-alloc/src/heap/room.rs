@@ -65,6 +65,17 @@ impl Heap {
         self.stats.live + self.overhead(self.stats.blocks)
     }
 
+    /// The gap to leave before a large block at the end, if the memory is there anyway. Its place
+    /// can then go to a slightly larger one, as a gradient's often is, with nothing moved.
+    #[inline]
+    pub(super) fn elbow_room(&self, prev: Id, size: usize) -> usize {
+        if size < PIECE || prev != self.layout.last() {
+            return 0;
+        }
+        let spare = self.stats.reserved - (self.layout.end() + size);
+        (size / 128).min(spare) / ALIGNMENT * ALIGNMENT
+    }
+
     /// Opens `size` bytes and returns the span that they follow.
     #[cold]
     pub(super) fn make_room(&mut self, size: usize) -> Result<Id, Refusal> {

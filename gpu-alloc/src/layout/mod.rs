@@ -184,6 +184,15 @@ impl Layout {
         id
     }
 
+    /// Puts a span that is not empty at the end, `gap` bytes after the last.
+    pub fn append_after_gap(&mut self, gap: usize, size: usize) -> Id {
+        let prev = self.last();
+        self[ORIGIN].offset += gap;
+        let id = self.insert(prev, size);
+        self.give_gap(prev, gap);
+        id
+    }
+
     #[inline]
     pub fn remove(&mut self, id: Id) {
         self.vacant.push(id);

@@ -5,7 +5,6 @@
 //! better. Which products go together follows from the graph alone.
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::node::Key;
 use crate::error::Result;
@@ -43,7 +42,7 @@ pub(super) struct Batches {
     last_readers: FxHashMap<Key, (usize, bool)>,
     waiting: FxHashMap<Key, Batch>,
     /// The last left sides that were joined, and the result. A layer's weights and biases share it.
-    joined: Option<(SmallVec<[Tensor; MAX_TERMS]>, Tensor)>,
+    joined: Option<(Vec<Tensor>, Tensor)>,
 }
 
 impl Batches {
@@ -88,7 +87,7 @@ impl Batches {
         let Some(Batch { terms, full_precision }) = self.waiting.remove(&key) else {
             return Ok(None);
         };
-        let (lefts, rights): (SmallVec<_>, Vec<_>) =
+        let (lefts, rights): (Vec<_>, Vec<_>) =
             terms.into_iter().map(|term| (term.left, term.right)).unzip();
         let rights: Option<Vec<Tensor>> = rights.into_iter().collect();
         let right = rights.map(|rights| Tensor::cat(&rights, 0)).transpose()?;

@@ -283,6 +283,9 @@ impl Tensor {
     /// The same values in row-major order, copied only if they are not in it.
     #[track_caller]
     pub fn contiguous(&self) -> Result<Self> {
+        if self.is_contiguous() {
+            return Ok(self.unchanged());
+        }
         self.nested_as("contiguous", &(0..self.rank()).collect::<Dims>())
     }
 

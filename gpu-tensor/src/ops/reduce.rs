@@ -24,11 +24,17 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn sum_over(&self, folded: &Folded) -> Result<Self> {
-        let op = Op::new("sum", &[self])?;
-        let sum = identity().fold("sum", Fold::Sum, &[self], &[], folded)?.swap_remove(0);
+        self.divided_sum("sum", folded, None)
+    }
+
+    #[track_caller]
+    fn divided_sum(&self, name: &'static str, folded: &Folded, by: Option<f64>) -> Result<Self> {
+        let op = Op::new(name, &[self])?;
+        let divide = move |sum: Self| if let Some(by) = by { sum / by } else { Ok(sum) };
+        let sum = identity().fold(name, Fold::Sum, &[self], &[], folded)?.swap_remove(0);
         let (kept, dtype) = (folded.kept_shape(self.shape()), self.dtype());
-        op.finish(sum, move |flow| {
-            let gradient = flow.gradient()?.reshape(&kept)?.to_dtype(dtype)?;
+        op.finish(divide(sum)?, move |flow| {
+            let gradient = divide(flow.gradient()?)?.reshape(&kept)?.to_dtype(dtype)?;
             flow.add(0, gradient.expand(flow.input_shape(0))?)
         })
     }
@@ -47,10 +53,9 @@ impl Tensor {
     #[track_caller]
     pub fn mean(&self, axes: impl Axes) -> Result<Self> {
         let name = "mean";
-        let _scope = scope::composite(name);
         self.expect_floats(name)?;
         let folded = self.folded(name, &axes)?;
-        self.sum_over(&folded)? / folded.count(self.shape()) as f64
+        self.divided_sum(name, &folded, Some(folded.count(self.shape()) as f64))
     }
 
     /// The largest over `axes`, or NaN if any is. Ties share the gradient equally.

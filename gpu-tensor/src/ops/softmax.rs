@@ -111,28 +111,22 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
     let [targets, max, log_sum] = [targets, max, log_sum].map(|tensor| op.save(&tensor));
     op.finish(loss, move |flow| {
         let logits = flow.saved(&logits)?;
-        let column = |row_values: Tensor| row_values.unsqueeze(1)?.expand(logits.shape());
-        let (targets, gradient) = (column(flow.saved(&targets)?)?, column(flow.gradient()?)?);
-        let probabilities = if flow.is_recorded() {
-            logits.softmax(1)?
+        let column = |saved| flow.saved(saved)?.unsqueeze(1);
+        let (targets, max, log_sum) = (column(&targets)?, column(&max)?, column(&log_sum)?);
+        let every_class = targets.expand(logits.shape())?;
+        let is_target = every_class.eq(Tensor::arange(logits.shape()[1], logits.device())?)?;
+        let gradient = flow.gradient()?.unsqueeze(1)?;
+        let gradient = if flow.is_recorded() {
+            let formula = formula!(|p, is_target, g| (p - is_target) * g);
+            formula.map(name, &[&logits.softmax(1)?, &is_target, &gradient], &[])?
         } else {
-            let (max, log_sum) = (column(flow.saved(&max)?)?, column(flow.saved(&log_sum)?)?);
-            formula!(|x, max, log_sum| (x - max - log_sum).exp()).map(
-                name,
-                &[&logits, &max, &log_sum],
-                &[],
-            )?
+            formula!(|x, max, log_sum, is_target, g| ((x - max - log_sum).exp() - is_target) * g)
+                .map(name, &[&logits, &max, &log_sum, &is_target, &gradient], &[])?
         };
-        let is_target = targets.eq(Tensor::arange(logits.shape()[1], logits.device())?)?;
-        let gradient = formula!(|p, is_target, g| (p - is_target) * g).map(
-            name,
-            &[&probabilities, &is_target, &gradient],
-            &[],
-        )?;
         flow.add(
             0,
             match ignored {
-                Some(ignored) => targets.eq(ignored)?.if_else(0, gradient)?,
+                Some(ignored) => every_class.eq(ignored)?.if_else(0, gradient)?,
                 None => gradient,
             },
         )

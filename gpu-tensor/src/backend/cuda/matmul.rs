@@ -63,16 +63,18 @@ fn describe(operand: &Operand) -> Matrix {
 }
 
 /// Into how many slices to cut the shared axis. A small result with a long shared axis has too few
-/// tiles to fill the card, and without tensor cores the library's own splitting is slow.
+/// tiles to fill the card, and the library's own splitting is slow. Slices of `bf16` would round.
 fn splits(matmul: &Matmul<'_>) -> usize {
-    let tensor_cores = matmul.tf32 || matmul.a.dtype == DType::Bf16;
-    let (&[1, m, n], &[_, _, k], false) = (matmul.output.shape(), matmul.a.shape(), tensor_cores)
-    else {
+    let rounds = matmul.a.dtype == DType::Bf16;
+    let (&[1, m, n], &[_, _, k], false) = (matmul.output.shape(), matmul.a.shape(), rounds) else {
         return 1;
     };
     let tiles = m.div_ceil(TILE) * n.div_ceil(TILE);
+    // A multiprocessor holds only one block of a tensor-core kernel, which is quick but slow to start.
+    let (busy, shortest) =
+        if matmul.tf32 { (BUSY_TILES / 2, 3 * TILE) } else { (BUSY_TILES, TILE) };
     let suits = |&splits: &usize| {
-        tiles * splits <= BUSY_TILES && k.is_multiple_of(4 * splits) && k / splits >= TILE
+        tiles * splits <= busy && k.is_multiple_of(4 * splits) && k / splits >= shortest
     };
     [8, 4].into_iter().find(suits).filter(|_| (512..=8192).contains(&k)).unwrap_or(1)
 }

@@ -2,8 +2,6 @@
 
 use std::sync::LazyLock;
 
-use smallvec::SmallVec;
-
 use crate::backend::program::Program;
 use crate::backend::{Backend, Matmul, Operand};
 use crate::dtype::DType;
@@ -62,8 +60,6 @@ fn backward_step(masked: bool) -> Formula {
     })
 }
 
-type Operands = SmallVec<[Operand; 16]>;
-
 #[derive(Clone, Copy)]
 pub(super) struct Span {
     pub steps: usize,
@@ -95,9 +91,8 @@ impl Span {
             let [hs, c_last, c_inner, gates] = launch.outputs();
             let [weight_ih, weight_hh] =
                 [weight_ih, weight_hh].map(|weight| weight.view(|layout| layout.transpose(0, 1)));
-            let biases = [bias_ih, bias_hh].map(|bias| {
-                self.by_gate(&bias.view(|row| row.broadcast(&[self.batch, 4 * self.hidden])))
-            });
+            let biases = [bias_ih, bias_hh]
+                .map(|bias| bias.view(|row| row.broadcast(&[self.batch, 4 * self.hidden])));
             self.multiply(launch.backend, [&all_rows(x), &weight_ih, &all_rows(gates)], false)?;
 
             let mut program = None;
@@ -105,18 +100,17 @@ impl Span {
             for step in 0..self.steps {
                 let sums = self.at(gates, step);
                 self.multiply(launch.backend, [&h, &weight_hh, &sums], true)?;
-                let sums = self.by_gate(&sums);
-                let mut inputs: Operands =
-                    sums.iter().chain(biases.as_flattened()).cloned().chain([c]).collect();
-                inputs.extend(
-                    launch
-                        .inputs
-                        .get(7)
-                        .into_iter()
-                        .flat_map(|active| [self.mask(active, step), h.clone()]),
-                );
+                let (mut inputs, mut outputs) = (Vec::with_capacity(15), Vec::with_capacity(6));
+                for all in [&sums, &biases[0], &biases[1]] {
+                    inputs.extend(self.by_gate(all));
+                }
+                inputs.push(c);
+                if let Some(active) = launch.inputs.get(7) {
+                    inputs.extend([self.mask(active, step), h]);
+                }
                 (h, c) = (self.at(hs, step), self.cell(c_inner, c_last, step));
-                let outputs: Operands = [h.clone(), c.clone()].into_iter().chain(sums).collect();
+                outputs.extend([h.clone(), c.clone()]);
+                outputs.extend_from_slice(&inputs[..4]);
                 let program = program
                     .get_or_insert_with(|| self.program(&FORWARD, [&inputs, &outputs], None));
                 launch.backend.evaluate(program, &inputs, &outputs)?;
@@ -137,19 +131,15 @@ impl Span {
                 let (carries, d_output) = (step + 1 < self.steps, self.at(d_hs, step));
                 let c_before =
                     if step == 0 { c0.clone() } else { self.cell(c_inner, c_last, step - 1) };
-                let arriving = if carries { [d_carried, d_c] } else { [&d_output, d_c_last] }
-                    .map(Operand::clone);
-                let mut inputs: Operands =
-                    self.by_gate(&self.at(gates, step)).into_iter().collect();
-                inputs.extend(
-                    [self.cell(c_inner, c_last, step), c_before, d_output]
-                        .into_iter()
-                        .chain(arriving),
-                );
+                let arriving = if carries { [d_carried, d_c] } else { [&d_output, d_c_last] };
+                let (mut inputs, mut outputs) = (Vec::with_capacity(10), Vec::with_capacity(6));
+                inputs.extend(self.by_gate(&self.at(gates, step)));
+                inputs.extend([self.cell(c_inner, c_last, step), c_before, d_output.clone()]);
+                inputs.extend(arriving.into_iter().cloned());
                 inputs.extend(launch.inputs.get(7).map(|active| self.mask(active, step)));
                 let d_sums = self.at(d_gates, step);
-                let mut outputs: Operands =
-                    self.by_gate(&d_sums).into_iter().chain([d_c.clone()]).collect();
+                outputs.extend(self.by_gate(&d_sums));
+                outputs.push(d_c.clone());
                 outputs.extend(self.masked.then(|| d_carried.clone()));
                 let program = programs[usize::from(carries)].get_or_insert_with(|| {
                     self.program(&BACKWARD, [&inputs, &outputs], Some(carries))
@@ -198,10 +188,9 @@ impl Span {
         }
     }
 
-    fn by_gate(self, gates: &Operand) -> [Operand; 4] {
-        std::array::from_fn(|gate| {
-            gates.view(|layout| layout.narrow(1, gate * self.hidden, self.hidden))
-        })
+    fn by_gate(self, gates: &Operand) -> impl Iterator<Item = Operand> {
+        (0..4)
+            .map(move |gate| gates.view(|layout| layout.narrow(1, gate * self.hidden, self.hidden)))
     }
 
     fn mask(self, active: &Operand, step: usize) -> Operand {

@@ -13,7 +13,6 @@ use crate::tensor::Tensor;
 
 /// A term with more rows than this is large enough as it is.
 pub(super) const MAX_ROWS: usize = 512;
-/// The terms of a batch cannot be evicted, so they are few.
 const MAX_TERMS: usize = 8;
 
 /// `leftᵀ · right`, or with no `right` the sum of the rows of `left`. Both are matrices.
@@ -28,6 +27,21 @@ impl Term {
         let columns = |matrix: &Tensor| (matrix.shape()[1], matrix.dtype());
         (columns(&self.left), self.right.as_ref().map(columns))
     }
+
+    /// How many such terms may wait, of `uses` in all. They cannot be evicted, so they either take
+    /// less memory than their sum, or are fewer than the checkpoints that so long a chain needs.
+    fn most_waiting(&self, uses: usize) -> usize {
+        let (rows, m) = (self.left.shape()[0], self.left.shape()[1]);
+        let n = self.right.as_ref().map_or(0, |right| right.shape()[1]);
+        (m * n / (rows * (m + n)).max(1)).max((uses / 6).isqrt()).min(MAX_TERMS)
+    }
+}
+
+/// The nodes that read one parameter.
+struct Readers {
+    /// The address of the one that the pass meets last.
+    last: usize,
+    count: usize,
 }
 
 /// The terms that are waiting, for one parameter.
@@ -38,8 +52,7 @@ struct Batch {
 
 #[derive(Default)]
 pub(super) struct Batches {
-    /// For each parameter, the last of its readers that the pass will meet, and whether it has others.
-    last_readers: FxHashMap<Key, (usize, bool)>,
+    readers: FxHashMap<Key, Readers>,
     waiting: FxHashMap<Key, Batch>,
     /// The last left sides that were joined, and the result. A layer's weights and biases share it.
     joined: Option<(Vec<Tensor>, Tensor)>,
@@ -48,33 +61,31 @@ pub(super) struct Batches {
 impl Batches {
     /// Takes the nodes that read a parameter, earliest first.
     pub fn note_reader(&mut self, key: Key, node: usize) {
-        self.last_readers
-            .entry(key)
-            .and_modify(|(_, shared)| *shared = true)
-            .or_insert((node, false));
+        self.readers.entry(key).or_insert(Readers { last: node, count: 0 }).count += 1;
     }
 
     pub fn is_shared(&self, key: Key) -> bool {
-        self.last_readers.get(&key).is_some_and(|&(_, shared)| shared)
+        self.readers.get(&key).is_some_and(|readers| readers.count > 1)
     }
 
-    /// Adds a term, unless the batch so far must be taken first.
-    pub fn push(&mut self, key: Key, term: Term) -> Result<(), Term> {
+    /// Whether `term` can join those that are waiting.
+    pub fn accepts(&self, key: Key, term: &Term) -> bool {
+        self.waiting.get(&key).is_none_or(|Batch { terms, full_precision }| {
+            terms[0].kind() == term.kind() && *full_precision == scope::current().full_precision
+        })
+    }
+
+    pub fn push(&mut self, key: Key, term: Term) {
         let full_precision = scope::current().full_precision;
         let empty = || Batch { terms: Vec::with_capacity(MAX_TERMS), full_precision };
-        let batch = self.waiting.entry(key).or_insert_with(empty);
-        let alike = batch.terms.first().is_none_or(|first| first.kind() == term.kind());
-        if !alike || batch.full_precision != full_precision {
-            return Err(term);
-        }
-        batch.terms.push(term);
-        Ok(())
+        self.waiting.entry(key).or_insert_with(empty).terms.push(term);
     }
 
     /// Whether a batch is full, or can get no more terms once the pass has left `node`.
     pub fn is_due(&self, key: Key, node: usize) -> bool {
-        self.waiting.get(&key).is_some_and(|batch| {
-            batch.terms.len() >= MAX_TERMS || self.last_readers[&key].0 == node
+        self.waiting.get(&key).is_some_and(|Batch { terms, .. }| {
+            let Readers { last, count } = self.readers[&key];
+            last == node || terms.len() >= terms[0].most_waiting(count)
         })
     }
 

@@ -128,9 +128,11 @@ impl<'a> Flow<'a> {
     }
 
     fn batch(&mut self, input: usize, edge: &Edge, term: Term) -> Result<()> {
-        let Err(term) = self.totals.batches.push(edge.source.key(), term) else { return Ok(()) };
-        self.add_batch(input, edge)?;
-        self.batch(input, edge, term)
+        if !self.totals.batches.accepts(edge.source.key(), &term) {
+            self.add_batch(input, edge)?;
+        }
+        self.totals.batches.push(edge.source.key(), term);
+        Ok(())
     }
 
     fn add_batch(&mut self, input: usize, edge: &Edge) -> Result<()> {

@@ -23,7 +23,6 @@ pub(crate) struct Write<'a> {
     pub source: Source<'a>,
 }
 
-#[expect(clippy::large_enum_variant, reason = "nearly every write is a formula")]
 pub(crate) enum Source<'a> {
     /// Each read has a handle, which preparing takes over.
     Formula(Pointwise, Reads),

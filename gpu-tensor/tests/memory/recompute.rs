@@ -50,10 +50,10 @@ fn without_recomputation_the_error_says_so() {
 
 #[test]
 fn thrashing_ends_in_an_error_that_says_so() {
-    let device = with_room(Device::cpu().max_recompute(2.0), 42 * STATE_BYTES);
+    let device = with_room(Device::cpu().max_recompute(0.5), 42 * STATE_BYTES);
     let error = scan(&device, 2000).unwrap_err();
     assert!(
-        error.is_out_of_memory() && error.to_string().contains("2 times the step's own work"),
+        error.is_out_of_memory() && error.to_string().contains("0.5 times the step's own work"),
         "{error}"
     );
     assert_eq!((live(&device), device.activity().recipes), (0, 0));

@@ -137,7 +137,8 @@ impl Cases {
     }
 }
 
-const FAMILIES: &[fn(&mut Cases)] = &[spans, maps, reductions, products, rows, sorts, scatters];
+const FAMILIES: &[fn(&mut Cases)] =
+    &[spans, maps, joins, reductions, products, rows, sorts, scatters];
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -238,6 +239,15 @@ const FOLDED: [[usize; 2]; 9] = [
     [1, 3_000_001],
 ];
 
+fn joins(cases: &mut Cases) {
+    // More parts than one launch takes, of which some are whole words of memory and some are not.
+    let many = |x: &[Tensor]| Ok(Tensor::cat(&x.iter().cycle().take(40).collect::<Vec<_>>(), 0));
+    for dtype in [F32, U8] {
+        let parts = [1200, 8, 0, 3, 13].map(|rows| whole(dtype, &[rows, 6], 200));
+        cases.add("cat of many", &parts, many).within(SameBits);
+    }
+}
+
 fn reductions(cases: &mut Cases) {
     let sums = |x: &[Tensor]| Ok([x[0].sum(0), x[0].sum(1), x[0].sum(..)]);
     let extremes = |x: &[Tensor]| Ok([x[0].max(0), x[0].min(1), x[0].argmax(1), x[0].argmin(..)]);
@@ -278,11 +288,13 @@ fn inlined_reductions(cases: &mut Cases) {
 }
 
 fn products(cases: &mut Cases) {
-    // The last two are cut along their shared axis on a GPU.
+    // On a GPU the last four have a side so short, or so long, that they take other paths.
     let sizes = [
         (F32, [128, 256, 64]),
         (F32, [67, 129, 35]),
         (F64, [67, 129, 35]),
+        (F32, [201, 10, 300]),
+        (F32, [21, 1600, 10]),
         (F32, [7, 528, 512]),
         (F64, [9, 512, 35]),
     ];

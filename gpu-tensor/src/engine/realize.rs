@@ -105,6 +105,12 @@ impl Engine {
                 self.plan_recipe(recipe, plan, inputs);
                 if inputs.iter().any(|&id| !self.values[id].is_real()) {
                     frame.missing = self.missing_deepest_last(inputs);
+                    if frame.missing.iter().all(|&id| self.depth(id) == 0) {
+                        // No chain is left to build, so the others can be kept from making way.
+                        let first = locks.len();
+                        locks.extend(inputs.iter().filter(|&&id| self.values[id].is_real()));
+                        locks[first..].iter().for_each(|&id| self.values[id].locks += 1);
+                    }
                     continue;
                 }
                 let outputs =
@@ -124,8 +130,12 @@ impl Engine {
     fn missing_deepest_last(&self, inputs: &[ValueId]) -> ValueIds {
         let mut missing: ValueIds =
             inputs.iter().rev().copied().filter(|&id| !self.values[id].is_real()).collect();
-        missing.sort_by_key(|&id| self.values[id].recipe.map(|recipe| self.recipes[recipe].depth));
+        missing.sort_by_key(|&id| self.depth(id));
         missing
+    }
+
+    fn depth(&self, id: ValueId) -> u32 {
+        self.values[id].recipe.map_or(0, |recipe| self.recipes[recipe].depth)
     }
 
     fn plan_recipe(&self, id: RecipeId, plan: &mut Plan, inputs: &mut Vec<ValueId>) {

@@ -119,31 +119,33 @@ fn a_bad_index_inside_a_gradient_rule_is_reported() -> Result<()> {
     Ok(())
 }
 
+/// The gradients of a weight and a bias that every step uses, and the launches that they took.
+/// Those of marked inputs take their terms one by one.
+fn shared_gradients(device: &Device, marked: bool) -> Result<(Vec<f32>, u64)> {
+    let leaves =
+        [weight(8, device)?, Parameter::new(randn(&[8], device))?].map(|leaf| leaf.tensor());
+    let [w, b] = leaves.map(|leaf| if marked { leaf.with_grad().unwrap() } else { leaf });
+    let mut total = floats(&[0.0], device);
+    for step in 0..403 {
+        let x = randn(&[2 + step % 3, 8], device);
+        let layer = || fused::linear(&x, &w, (step % 5 > 0).then_some(&b));
+        let y = if step % 50 == 7 { gpu_tensor::full_precision(layer) } else { layer() }?;
+        // The pass meets the first step last, with no gradient for it.
+        total = (total + if step == 0 { y.sign() } else { y.tanh() }?.sum(..))?;
+    }
+    let before = device.activity().launches;
+    let gradients = total.backward()?;
+    let both = [&w, &b].map(|leaf| values(gradients.get(leaf).unwrap()));
+    Ok((both.concat(), device.activity().launches - before))
+}
+
 #[test]
 fn a_weight_used_at_every_step_gets_the_sum_of_its_uses_from_fewer_launches() -> Result<()> {
-    let device = cpu();
-    let (w, b) = (weight(8, &device)?, Parameter::new(randn(&[8], &device))?);
-    let inputs: Vec<_> = (0..403).map(|step| randn(&[2 + step % 3, 8], &device)).collect();
-    let run = |w: Tensor, b: Tensor| {
-        let mut total = floats(&[0.0], &device);
-        for (step, x) in inputs.iter().enumerate() {
-            let layer = || fused::linear(x, &w, (step % 5 > 0).then_some(&b));
-            let y = if step % 50 == 7 { gpu_tensor::full_precision(layer) } else { layer() }?;
-            // The pass meets the first step last, with no gradient for it.
-            total = (total + if step == 0 { y.sign() } else { y.tanh() }?.sum(..))?;
-        }
-        let before = device.activity().launches;
-        Ok::<_, Error>((total.backward()?, device.activity().launches - before))
-    };
-    let (batched, fewer) = run(w.tensor(), b.tensor())?;
-    // Marked inputs take their terms one by one.
-    let [marked_w, marked_b] = [w.tensor().with_grad()?, b.tensor().with_grad()?];
-    let (plain, more) = run(marked_w.clone(), marked_b.clone())?;
-    for (parameter, marked) in [(&w, &marked_w), (&b, &marked_b)] {
-        let expected = plain.get(marked).unwrap();
-        let error = (batched.get(parameter).unwrap() - expected)?.norm(2.0, ..)?;
-        assert!((error / expected.norm(2.0, ..))?.item::<f32>()? < 1e-5);
-    }
-    assert!(fewer < more, "{fewer} against {more}");
+    let (batched, plain) = (shared_gradients(&cpu(), false)?.0, shared_gradients(&cpu(), true)?.0);
+    let largest = plain.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    assert!(batched.iter().zip(&plain).all(|(a, b)| (a - b).abs() < 1e-5 * largest));
+
+    let launches = |marked| shared_gradients(&Device::dry_run().open()?, marked).map(|run| run.1);
+    assert!(3 * launches(false)? < 2 * launches(true)?);
     Ok(())
 }

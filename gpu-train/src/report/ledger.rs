@@ -10,12 +10,12 @@ use super::series::{Merge, Series};
 
 /// From the bottom of the stack to the top, the steadiest first.
 pub const PURPOSES: [Purpose; 7] = [
-    Purpose::Workspace,
     Purpose::Parameters,
     Purpose::OptimizerState,
     Purpose::Data,
     Purpose::Activations,
     Purpose::Gradients,
+    Purpose::Workspace,
     Purpose::Other,
 ];
 

@@ -8,7 +8,7 @@ mod tests;
 
 use std::path::Path;
 
-use gpu_tensor::Device;
+use gpu_tensor::{Device, DeviceKind};
 use serde_json::json;
 
 use crate::error::Result;
@@ -58,6 +58,8 @@ impl MemoryReport {
     /// compared from step to step. Events wait in host memory until then, at about 80 bytes each.
     pub fn end_step(&mut self, loss: Option<f32>) {
         self.ledger.take(self.device.take_events());
+        // A dry run reads zeros, which are no losses.
+        let loss = loss.filter(|_| self.device.kind() != DeviceKind::DryRun);
         self.ledger.end_step(loss, self.device.activity().recipes);
     }
 

@@ -4,12 +4,18 @@ const { sites, peak, steps } = ledger;
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const largest = (items, value) => items.filter((i) => value(i) > 0).sort((a, b) => value(b) - value(a));
 const percent = (part, whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1)}%`;
-const place = (site) => html("code", {}, `${site.file}:${site.line}`);
 const purposeOf = (site) => html("span", {}, swatch(colour(site.purpose)), purposes[site.purpose]);
 const gain = ({ first, last }) => last - first;
 const perStep = (growth) => gain(growth) / (steps - 1);
 const grown = largest(sites, (site) => gain(site.growth));
 const leaks = grown.filter((site) => site.growth.leaks);
+
+// A long path is cut to its last two parts, and is whole under the pointer.
+function place({ file, line }) {
+  const parts = file.split("/");
+  if (file.length <= 32 || parts.length <= 2) return html("code", {}, `${file}:${line}`);
+  return html("code", { title: file }, `…/${parts.slice(-2).join("/")}:${line}`);
+}
 
 // Headings that start with `>` are of numbers. Rows past the first few wait behind a button.
 function table(id, headings, items, cells, ifEmpty, shown = 8) {
@@ -109,10 +115,22 @@ function showTables() {
   table("evictions", ["Line", "Call", ">Tensors", ">Size", ""], evicted, victim, "None.");
 }
 
+// With too few columns to show a step's shape they would only beat against it, so each gets one.
+function runColumns({ points }) {
+  if (points.length >= 8 * steps) return points;
+  const columns = new Map();
+  for (const point of points) {
+    const before = columns.get(point.step) ?? { live: 0, evicted: 0, moved: 0 };
+    const [evicted, moved] = [before.evicted + point.evicted, before.moved + point.moved];
+    columns.set(point.step, { ...(point.live >= before.live ? point : before), evicted, moved });
+  }
+  return [...columns.values()];
+}
+
 function showCharts() {
   const caption = "allocations and frees, in order";
   stackChart("peak-step", ledger.peak_step.points, purposes, 270, caption);
-  stackChart("run", ledger.run.points, purposes, 190, caption);
+  stackChart("run", runColumns(ledger.run), purposes, 190, caption);
   const ends = ledger.step_ends.points, losses = ends.filter((end) => end.losses);
   lineChart("loss", losses, (end) => end.loss / end.losses, numberAxis, (loss) => loss.toPrecision(5));
   lineChart("between", ends, (end) => end.live, (all) => byteAxis(1.1 * Math.max(...all)), size);
@@ -122,7 +140,7 @@ document.title = `${title}: memory report`;
 byId("title").append(title);
 byId("about").append(`${device} · ${counted(steps, "step")} · ${counted(ledger.events, "event")}`);
 const isWhole = peak.step < ledger.now.step;
-const when = isWhole ? `Step ${count(peak.step)}` : steps ? "After the last whole step" : "The work so far";
+const when = isWhole ? `Step ${count(peak.step)}` : steps ? "After the last whole step" : "The first step";
 byId("peak-title").append(`${when}, with the peak`);
 purposes.forEach((name, n) => {
   const amount = html("span", { class: "muted" }, size(peak.stack[n]));

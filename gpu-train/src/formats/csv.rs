@@ -92,8 +92,10 @@ fn role(name: &str) -> String {
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
     Numbers,
-    /// Dates or row numbers.
+    /// Known by its name: dates, times or row numbers.
     Index,
+    /// Known by its first cell.
+    Dates,
     Remarks,
 }
 
@@ -113,7 +115,9 @@ impl Column {
             let value = number(cell, decimal)?;
             self.rises &= self.last.replace(value).is_none_or(|last| last < value);
             self.values.push(value as f32);
-        } else if self.kind == Kind::Index && !has_digit(cell) {
+        } else if self.kind == Kind::Dates && decimal.parse(cell).is_some() {
+            refuse!("{} is a number, and the column's first cell looks like a date", quoted(cell));
+        } else if self.kind != Kind::Remarks && !has_digit(cell) {
             refuse!("{} is no date or index: if this row holds totals, delete it", quoted(cell));
         }
         Ok(())
@@ -184,10 +188,11 @@ impl<'a> Table<'a> {
                 refuse!("line {}: two columns are named {}", self.header_line, quoted(&key));
             }
             let first = first_row.get(index).unwrap_or_default().trim();
-            let is_index = INDEX_NAMES.contains(&key.as_str()) || is_date(first);
+            let is_index = INDEX_NAMES.contains(&key.as_str());
             let kind = match key.as_str() {
                 "u" | "p" => Kind::Numbers,
                 _ if is_index && has_digit(first) => Kind::Index,
+                _ if is_date(first) => Kind::Dates,
                 _ if is_index || remarks[index] => Kind::Remarks,
                 _ => Kind::Numbers,
             };

@@ -86,6 +86,7 @@ fn a_bad_table_is_refused_with_its_place_and_cause() {
         ("u,p,x\n1,2,broken\n4,5,6\n", "line 2, column \"x\": \"broken\" is not a number"),
         ("u,p,x,y\n1,2,3,NA\n4,5,6,NA\n", "\"NA\" is not a number"),
         ("row,u,p,x\n1,1,2,3\n2,4,5,6\nSum,5,7,9\n", "line 4, column \"row\": \"Sum\" is no date"),
+        ("u,p,x,y\n1,2,3,1.2.5\n4,5,6,7\n", "line 3, column \"y\": \"7\" is a number"),
         ("u,p,x\n1,2,NaN\n", "not a finite number"),
         ("u,p,x\n1,2,1e39\n", "not a finite number"),
         ("u;p;x\n1,5;2;3\n4;5.5;6\n", "line 3, column \"p\": \"5.5\" lacks the decimal comma"),

@@ -2,9 +2,11 @@
 
 mod checkpoints;
 mod command;
+mod doctor;
 mod loader;
 mod planning;
 mod recipes;
+mod report;
 mod resuming;
 mod text;
 mod trainer;

@@ -16,3 +16,10 @@ mod workloads;
 pub use case::Case;
 pub use measure::Report;
 pub use workloads::Workload;
+
+/// The manual's samples are tested here, since this crate depends on all the others.
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/memory.md")]
+#[doc = include_str!("../../docs/pytorch.md")]
+struct Manual;

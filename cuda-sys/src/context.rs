@@ -30,6 +30,7 @@ struct Card {
 
 /// A card's memory in bytes, as the driver reports it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MemoryInfo {
     /// What no process holds at this moment. It is no promise that an allocation will succeed.
     pub free: usize,

@@ -35,6 +35,7 @@ pub struct Stats {
 
 /// The live blocks that share one [`Tag`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Holder {
     /// What the blocks are for.
     pub purpose: Purpose,

@@ -116,6 +116,7 @@ elements!(bool => Bool, u8 => U8, i32 => I32, i64 => I64, f32 => F32, f64 => F64
 
 /// A plain number in tensor arithmetic. It never widens a tensor: `f32 * 0.1` is `f32`.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Scalar {
     /// A whole number.
     Int(i64),

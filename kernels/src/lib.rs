@@ -3,6 +3,8 @@
 //! They include no headers, so that NVRTC alone can build them. A program is [`PRELUDE`], then the
 //! types and constants that its family's comment lists, then the family. Every kernel takes one
 //! struct, named `Arguments`.
+//!
+//! This crate is a part of `gpu-tensor`, and has no stable interface of its own.
 
 /// Types, scalar functions, random numbers and fault reports.
 pub const PRELUDE: &str = include_str!("prelude.cuh");

@@ -88,6 +88,7 @@ impl RunningStatistics {
 
 /// The statistics that [`batch_norm`] normalises by.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Statistics<'a> {
     /// The batch's own.
     Batch,

@@ -38,7 +38,7 @@ impl AdamW {
 pub struct AdamBuilder<O> {
     learning_rate: f64,
     betas: (f64, f64),
-    eps: f64,
+    epsilon: f64,
     weight_decay: f64,
     builds: PhantomData<O>,
 }
@@ -48,7 +48,7 @@ impl<O> AdamBuilder<O> {
         Self {
             learning_rate,
             betas: (0.9, 0.999),
-            eps: 1e-8,
+            epsilon: 1e-8,
             weight_decay: 0.0,
             builds: PhantomData,
         }
@@ -61,7 +61,7 @@ impl<O> AdamBuilder<O> {
 
     setters! {
         /// What is added to the denominator, 1e-8 by default.
-        eps: f64,
+        epsilon: f64,
         /// The weight decay of groups that have none of their own.
         weight_decay: f64,
     }
@@ -73,19 +73,19 @@ impl<O> AdamBuilder<O> {
         decoupled: bool,
         parameters: impl IntoIterator<Item = Parameter>,
     ) -> Result<Stepper> {
-        let Self { learning_rate, betas: (beta1, beta2), eps, weight_decay, .. } = self;
+        let Self { learning_rate, betas: (beta1, beta2), epsilon, weight_decay, .. } = self;
         for beta in [beta1, beta2] {
             let valid = (0.0..1.0).contains(&beta);
             ensure!(valid, calls.new, "a beta must be at least 0 and less than 1, not {beta}");
         }
-        check_not_negative(calls.new, "eps", eps)?;
+        check_not_negative(calls.new, "epsilon", epsilon)?;
         // Worked out here in f64, since `1 - 0.999` in f32 has only four good digits.
         let [first, second] = [beta1, beta2].map(|beta| [beta, 1.0 - beta, beta.ln()]);
         let rule = Rule {
             formula: formula(decoupled),
             moments: vec!["exp_avg", "exp_avg_sq"],
             counts_steps: true,
-            settings: [&[eps][..], &first, &second].concat(),
+            settings: [&[epsilon][..], &first, &second].concat(),
             weight_decay,
         };
         Stepper::new(calls, rule, Group::new(parameters, learning_rate))
@@ -111,7 +111,7 @@ impl AdamBuilder<AdamW> {
 fn formula(decoupled: bool) -> Formula {
     Formula::new(|f| {
         let [weight, mean, square, gradient, steps] = f.inputs();
-        let [rate, decay, eps] = f.scalars();
+        let [rate, decay, epsilon] = f.scalars();
         let (weight, gradient) = match decoupled {
             true => (weight * (1.0 - rate * decay), gradient),
             false => (weight, gradient + decay * weight),
@@ -122,7 +122,7 @@ fn formula(decoupled: bool) -> Formula {
                 // `1 - beta^t` with no cancellation. For a beta of 0 it is `-expm1(-inf)`, or 1.
                 (beta * average + rest * sample, -((steps + 1.0) * log_beta).expm1())
             });
-        let denominator = square.sqrt() / square_bias.sqrt() + eps;
+        let denominator = square.sqrt() / square_bias.sqrt() + epsilon;
         vec![weight - rate / mean_bias * mean / denominator, mean, square]
     })
 }

@@ -17,7 +17,7 @@ impl RmsProp {
         RmsPropBuilder {
             learning_rate,
             alpha: 0.99,
-            eps: 1e-8,
+            epsilon: 1e-8,
             momentum: 0.0,
             centered: false,
             weight_decay: 0.0,
@@ -31,7 +31,7 @@ impl RmsProp {
 pub struct RmsPropBuilder {
     learning_rate: f64,
     alpha: f64,
-    eps: f64,
+    epsilon: f64,
     momentum: f64,
     centered: bool,
     weight_decay: f64,
@@ -42,7 +42,7 @@ impl RmsPropBuilder {
         /// How much of the mean square each step keeps, 0.99 by default.
         alpha: f64,
         /// What is added to the denominator, 1e-8 by default.
-        eps: f64,
+        epsilon: f64,
         /// How much of the velocity each step keeps, none by default.
         momentum: f64,
         /// Whether to divide by the gradient's standard deviation, not its root mean square.
@@ -54,14 +54,14 @@ impl RmsPropBuilder {
     /// Makes the optimizer, and allocates its state.
     #[track_caller]
     pub fn build(self, parameters: impl IntoIterator<Item = Parameter>) -> Result<RmsProp> {
-        let Self { learning_rate, alpha, eps, momentum, centered, weight_decay } = self;
+        let Self { learning_rate, alpha, epsilon, momentum, centered, weight_decay } = self;
         let (name, has_momentum) = (RmsProp::CALLS.new, momentum > 0.0);
         ensure!((0.0..=1.0).contains(&alpha), name, "alpha must be from 0 to 1, not {alpha}");
-        check_not_negative(name, "eps", eps)?;
+        check_not_negative(name, "epsilon", epsilon)?;
         check_not_negative(name, "momentum", momentum)?;
 
         let formula = Formula::new(|f| {
-            let [rate, decay, alpha, rest, eps, momentum] = f.scalars();
+            let [rate, decay, alpha, rest, epsilon, momentum] = f.scalars();
             let [weight, square] = f.inputs();
             let [mean, velocity] =
                 [centered, has_momentum].map(|has| has.then(|| f.inputs::<1>()[0]));
@@ -71,7 +71,7 @@ impl RmsPropBuilder {
             let mean = mean.map(|mean| alpha * mean + rest * gradient);
             // Rounding can take the variance of a steady gradient below zero.
             let spread = mean.map_or(square, |mean| (square - mean * mean).max(0.0));
-            let push = gradient / (spread.sqrt() + eps);
+            let push = gradient / (spread.sqrt() + epsilon);
             let velocity = velocity.map(|velocity| momentum * velocity + push);
             let weight = weight - rate * velocity.unwrap_or(push);
             [weight, square].into_iter().chain(mean).chain(velocity).collect()
@@ -82,7 +82,7 @@ impl RmsPropBuilder {
             formula,
             moments: moments.into_iter().filter_map(|(name, has)| has.then_some(name)).collect(),
             counts_steps: false,
-            settings: vec![alpha, 1.0 - alpha, eps, momentum],
+            settings: vec![alpha, 1.0 - alpha, epsilon, momentum],
             weight_decay,
         };
         Stepper::new(RmsProp::CALLS, rule, Group::new(parameters, learning_rate)).map(RmsProp)

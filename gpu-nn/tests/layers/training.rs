@@ -25,7 +25,7 @@ cases! { "fixtures/training.safetensors";
     adam => |case| { optimize(case, Adam::new) }
     adam_with_a_beta_of_zero => |case| {
         optimize(case, |weights, rate| {
-            Adam::builder(rate).betas(0.0, 0.9).eps(1e-3).weight_decay(0.1).build(weights)
+            Adam::builder(rate).betas(0.0, 0.9).epsilon(1e-3).weight_decay(0.1).build(weights)
         })
     }
     adam_w => |case| { optimize(case, AdamW::new) }
@@ -37,7 +37,7 @@ cases! { "fixtures/training.safetensors";
     }
     rms_prop_centered => |case| {
         optimize(case, |weights, rate| {
-            RmsProp::builder(rate).alpha(0.9).eps(1e-3).momentum(0.5).centered(true).build(weights)
+            RmsProp::builder(rate).alpha(0.9).epsilon(1e-3).momentum(0.5).centered(true).build(weights)
         })
     }
     accumulation_and_clipping => |case| { accumulate_and_clip(case) }

@@ -82,7 +82,7 @@ impl Critic {
     fn new(channels: usize, [height, width]: [usize; 2], device: &Device) -> Result<Self> {
         let mut shrink = Sequential::new();
         for pair in [1, channels, 2 * channels, 4 * channels].windows(2) {
-            shrink.push(Conv2d::builder(pair[0], pair[1], 3).stride(2).padding(1).build(device)?);
+            shrink.push(Conv2d::builder(pair[0], pair[1], 5).stride(2).padding(2).build(device)?);
             shrink.push(LeakyRelu::new(0.2));
         }
         let features = 4 * channels * height.div_ceil(8) * width.div_ceil(8);

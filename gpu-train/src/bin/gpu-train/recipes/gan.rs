@@ -20,6 +20,7 @@ use crate::run::Run;
 use crate::sample::{Request, Sample};
 
 const NOISE: usize = 64;
+const HIDDEN: usize = 256;
 const PENALTY: f64 = 10.0;
 const STEPS: usize = 4000;
 /// How many images the distance is measured on.
@@ -40,6 +41,7 @@ pub struct Gan {
 
 #[derive(Module)]
 struct Painter {
+    mix: Linear,
     project: Linear,
     enlarge: Sequential,
     #[module(skip)]
@@ -51,7 +53,8 @@ impl Painter {
         let [wide, narrow] = [4 * channels, 2 * channels];
         let double = |from, to| ConvTranspose2d::builder(from, to, 4).stride(2).padding(1);
         let cells = size[0].div_ceil(4) * size[1].div_ceil(4);
-        let project = Linear::new(NOISE, wide * cells, device)?;
+        let mix = Linear::new(NOISE, HIDDEN, device)?;
+        let project = Linear::new(HIDDEN, wide * cells, device)?;
         let enlarge = Sequential::new()
             .then(BatchNorm2d::new(wide, device)?)
             .then(Relu)
@@ -59,14 +62,16 @@ impl Painter {
             .then(BatchNorm2d::new(narrow, device)?)
             .then(Relu)
             .then(double(narrow, 1).build(device)?);
-        Ok(Self { project, enlarge, size })
+        Ok(Self { mix, project, enlarge, size })
     }
 
     /// `[count, 1, height, width]`, from 0 to 1.
     fn paint(&self, count: usize, generator: &Generator) -> Result<Tensor> {
         let noise = generator.randn(&[count, NOISE], DType::F32, &self.project.weight.device())?;
-        let (x, [rows, columns]) =
-            (self.project.forward(&noise)?, self.size.map(|n| n.div_ceil(4)));
+        let (x, [rows, columns]) = (
+            self.project.forward(&self.mix.forward(&noise)?.relu()?)?,
+            self.size.map(|n| n.div_ceil(4)),
+        );
         let x = x.reshape(&[count, x.size(1)? / (rows * columns), rows, columns])?;
         self.enlarge.forward(&x)?.narrow(2, 0, self.size[0])?.narrow(3, 0, self.size[1])?.sigmoid()
     }

@@ -38,7 +38,16 @@ VARIANTS = {
     "conv-sweep": [],
     "oom": [],
 }
-EVERY_CASE = ["conv", "dynamics", "lstm", "lstm-seq", "wgan", "wgan::batchnorm=1", "resnet18"]
+# The cases of docs/benchmarks.md, with their precisions.
+HEADLINE = [
+    ("conv", "f32,tf32"),
+    ("lstm:cell,graph,compile-graph", "f32,tf32"),
+    ("lstm-seq", "f32,tf32"),
+    ("wgan", "f32,tf32"),
+    ("wgan:graph:batchnorm=1", "f32,tf32"),
+    ("dynamics", "f32"),
+    ("resnet18::channels_last=1", "tf32,bf16"),
+]
 OUR_FLAGS = {"budget", "no-recompute", "no-fusion", "no-replay"}
 OUR_KEYS = {"literal", "channels_last"}
 COLUMNS = [
@@ -253,11 +262,11 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("cases", nargs="*", type=parse_case, metavar="CASE", help="default: every timed workload")
+    add("cases", nargs="*", type=parse_case, metavar="CASE", help="default: the headline cases")
     add("--workloads", default=str(HERE.parent / "target/release/workloads"), help="the program")
     add("--python", default=sys.executable, help="an interpreter that has PyTorch")
     add("--device", default="cuda:0", choices=["cuda:0", "cpu"])
-    add("--precision", default=["f32"], type=parse_precisions, help="such as f32,tf32")
+    add("--precision", type=parse_precisions, help="such as f32,tf32; for a CASE, f32 by default")
     add("--steps", default=10, type=int, help="timed steps")
     add("--timeout", default=180, type=float, help="seconds for one run")
     add("--ahead", default=16, type=int, help="about how many PyTorch processes wait at once")
@@ -270,8 +279,9 @@ def main() -> int:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
     groups: list[list[tuple[Case, str]]] = [[]]
-    for case in options.cases or map(parse_case, EVERY_CASE):
-        for precision in options.precision:
+    chosen = [(case, "f32") for case in options.cases]
+    for case, usual in chosen or [(parse_case(case), usual) for case, usual in HEADLINE]:
+        for precision in options.precision or parse_precisions(usual):
             waiting = sum(len(other.variants) for other, _ in groups[-1])
             if waiting + len(case.variants) > options.ahead:
                 groups.append([])

@@ -278,3 +278,15 @@ fn hundreds_of_host_arenas_open_side_by_side() {
     let open = |seed| Filled::new(&Arena::builder().host().unwrap(), 100, seed).unwrap();
     (0..300).map(open).collect::<Vec<_>>().iter().for_each(Filled::check);
 }
+
+#[test]
+fn a_slightly_larger_block_takes_a_large_ones_place_with_no_move() {
+    let arena = Arena::builder().dry_run().unwrap();
+    let allocate = |bytes| arena.allocate(bytes, Tag::here(Purpose::Other)).unwrap();
+    let mut chain: Vec<_> = (0..6).map(|_| allocate(200 << 20)).collect();
+    for block in &mut chain[1..5] {
+        *block = allocate(0);
+        *block = allocate((200 << 20) + 4096);
+    }
+    assert_eq!(arena.stats().moved_bytes, 0);
+}

@@ -72,8 +72,8 @@ impl Heap {
         if size < PIECE || prev != self.layout.last() {
             return 0;
         }
-        let spare = self.stats.reserved - (self.layout.end() + size);
-        (size / 128).min(spare) / ALIGNMENT * ALIGNMENT
+        let gap = size / 128 / ALIGNMENT * ALIGNMENT;
+        if self.layout.end() + gap + size <= self.stats.reserved { gap } else { 0 }
     }
 
     /// Opens `size` bytes and returns the span that they follow.

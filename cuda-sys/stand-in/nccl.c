@@ -5,7 +5,7 @@
 #include <string.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 4, REMOTE_ERROR = 6 };
-enum { SUM = 0, UINT8 = 1, FLOAT32 = 7 };
+enum { SUM = 0, UINT8 = 1, FLOAT32 = 7, FLOAT64 = 8 };
 
 typedef struct { char bytes[128]; } Id;
 typedef struct { int ranks, status; } Group;
@@ -27,10 +27,14 @@ int ncclCommInitRank(Group **group, int ranks, Id id, int rank) {
     return SUCCESS;
 }
 
-int ncclAllReduce(const float *from, float *to, size_t count, int type, int op, Group *group) {
-    if (type != FLOAT32) return INVALID_ARGUMENT;
+int ncclAllReduce(const void *from, void *to, size_t count, int type, int op, Group *group) {
+    if (type != FLOAT32 && type != FLOAT64) return INVALID_ARGUMENT;
     if (group->ranks > 2) group->status = REMOTE_ERROR;
-    for (size_t i = 0; i < count; i++) to[i] = from[i] * (op == SUM ? group->ranks : 1);
+    int factor = op == SUM ? group->ranks : 1;
+    for (size_t i = 0; i < count; i++) {
+        if (type == FLOAT32) ((float *)to)[i] = ((const float *)from)[i] * factor;
+        else ((double *)to)[i] = ((const double *)from)[i] * factor;
+    }
     return SUCCESS;
 }
 

@@ -18,6 +18,7 @@ mod attempt;
 mod autograd;
 #[allow(unsafe_code)]
 mod backend;
+mod collective;
 mod device;
 mod display;
 mod dtype;
@@ -38,6 +39,7 @@ mod update;
 pub use autograd::{Backward, Flow, Gradients, Op, Saved, Variable};
 pub use backend::cpu::CpuCall;
 pub use backend::cuda::{CudaCall, KernelArgument};
+pub use collective::Collective;
 pub use cuda_sys::{LaunchConfig, Stream};
 pub use device::{
     Device, DeviceBuilder, DeviceKind, NarrowConv, ParseDeviceError, ParsePrecisionError, Precision,

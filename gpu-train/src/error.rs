@@ -53,11 +53,15 @@ pub enum Error {
     #[error("a worker of the loader failed: {0}")]
     Worker(String),
 
+    /// Another rank of a [`Group`](crate::Group) has stopped, cannot be reached, or disagrees.
+    #[error("{0}")]
+    Ranks(String),
+
     /// The run was asked to stop, as by Ctrl-C.
     #[error("interrupted")]
     Interrupted,
 
-    /// The training loop ended early, on an interruption or out of memory.
+    /// The training loop ended early, on an interruption, out of memory or for want of a rank.
     #[error("{cause}\nstopped after {steps} steps, {}", match saved {
         Some(path) => format!("and saved them in {}", path.display()),
         None => "which were not saved".into(),

@@ -71,6 +71,13 @@ impl Engine {
         Ok((block.pin(), self.backend.share_stream()?))
     }
 
+    /// [`Self::pin`] for another stream: it waits for the device, whose own stream stays unshared.
+    pub fn pin_at_rest(&mut self, id: ValueId) -> Result<gpu_alloc::Pin> {
+        self.realize(id)?;
+        self.wait()?;
+        Ok(self.values[id].block.as_ref().expect("it has just been made real").pin())
+    }
+
     /// The lines that have read values back, and how often.
     pub fn reads(&self) -> Vec<(Site, u64)> {
         self.host.reads.iter().map(|(&site, &count)| (site, count)).collect()

@@ -1,6 +1,7 @@
 //! What goes into a checkpoint, and writing it.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 use std::path::Path;
 
 use gpu_nn::safetensors::{self, Writer};
@@ -125,8 +126,21 @@ impl State {
         })
     }
 
+    pub(crate) fn parameters(&self) -> impl Iterator<Item = &Parameter> {
+        self.parts.iter().flat_map(|(_, named)| named).map(|(_, parameter)| parameter)
+    }
+
     pub(crate) fn weights(&self) -> impl Iterator<Item = &Parameter> {
-        let all = self.parts.iter().flat_map(|(_, named)| named).map(|(_, parameter)| parameter);
-        all.filter(|parameter| parameter.role() == Role::Weight)
+        self.parameters().filter(|parameter| parameter.role() == Role::Weight)
+    }
+
+    pub(crate) fn generators(&self) -> impl Iterator<Item = &Generator> {
+        self.generators.values()
+    }
+
+    /// Its names and its metadata.
+    pub(crate) fn outline(&self) -> impl Hash {
+        let parts = self.parts.iter().map(|(name, _)| name);
+        (parts.chain(self.generators.keys()).collect::<Vec<_>>(), &self.metadata)
     }
 }

@@ -8,8 +8,9 @@ use std::{fmt, iter};
 use gpu_tensor::{Purpose, Tensor, attribute};
 
 use super::Dataset;
-use super::sampler::{Cursor, Position, Sampler};
+use super::sampler::{Cursor, Position, Sampler, Ticket};
 use crate::error::{Error, Result};
+use crate::parallel::Rank;
 
 type Fetch<B> = Arc<dyn Fn(Vec<usize>) -> Result<B> + Send + Sync>;
 
@@ -27,6 +28,7 @@ pub struct Loader<B> {
     fetch: Fetch<B>,
     cursor: Cursor,
     position: Position,
+    weight: f64,
     worker_count: usize,
     /// They take the batches in turn, starting with the first. They start when one is asked for.
     workers: Vec<Worker<B>>,
@@ -69,12 +71,12 @@ impl<B: Send + 'static> Loader<B> {
         sampler: Sampler,
         collate: impl Fn(Vec<D::Item>) -> Result<B> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let cursor = Cursor::new(sampler, dataset.len())?;
+        let cursor = Cursor::new(sampler, dataset.len(), Rank::default())?;
         let fetch = Arc::new(move |indices: Vec<usize>| {
             collate(indices.into_iter().map(|index| dataset.get(index)).collect::<Result<_>>()?)
         });
         let position = Position::default();
-        Ok(Self { fetch, cursor, position, worker_count: 0, workers: Vec::new() })
+        Ok(Self { fetch, cursor, position, weight: 1.0, worker_count: 0, workers: Vec::new() })
     }
 
     /// Fetches and collates on this many threads, each at most two batches ahead. The batches and
@@ -86,14 +88,34 @@ impl<B: Send + 'static> Loader<B> {
         self
     }
 
+    /// From here on, gives only the batches of `rank`. Together, the ranks' batches are the one that
+    /// a sampler of their joint size would give. Chosen batches are dealt out whole.
+    pub fn shard(&mut self, rank: Rank) -> Result<()> {
+        self.cursor = self.cursor.for_rank(rank)?;
+        self.seek(self.position);
+        Ok(())
+    }
+
+    /// What to multiply the last batch's mean loss by, so that every example of every rank counts
+    /// the same. It is 1 unless their batches differ in size, as at the end of an epoch. A rank that
+    /// is left with nothing gets one example, and a weight of 0.
+    pub fn batch_weight(&self) -> f64 {
+        self.weight
+    }
+
+    pub(crate) fn examples(&self) -> usize {
+        self.cursor.len
+    }
+
     /// The next batch. After an error, a worker's included, the next call tries that batch again.
     pub fn next_batch(&mut self) -> Result<B> {
         let fetched = match self.worker_count {
             0 => self.cursor.advance().and_then(|(indices, at)| Ok(((self.fetch)(indices)?, at))),
             _ => self.receive(),
         };
-        let (batch, position) = fetched.inspect_err(|_| self.seek(self.position))?;
-        self.position = position;
+        let (batch, Ticket { position, weight }) =
+            fetched.inspect_err(|_| self.seek(self.position))?;
+        (self.position, self.weight) = (position, weight);
         Ok(batch)
     }
 
@@ -118,7 +140,7 @@ impl<B: Send + 'static> Loader<B> {
         self.position = position;
     }
 
-    fn receive(&mut self) -> Result<(B, Position)> {
+    fn receive(&mut self) -> Result<(B, Ticket)> {
         for turn in self.workers.len()..self.worker_count {
             let (cursor, fetch) = (self.cursor.clone(), self.fetch.clone());
             self.workers.push(Worker::start(cursor, fetch, turn, self.worker_count)?);
@@ -137,7 +159,7 @@ impl<B> fmt::Debug for Loader<B> {
 
 /// A thread that fetches one batch in every `turns`. It ends when its receiver is dropped.
 struct Worker<B> {
-    batches: Receiver<Result<(B, Position)>>,
+    batches: Receiver<Result<(B, Ticket)>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -159,7 +181,7 @@ impl<B: Send + 'static> Worker<B> {
         Ok(Self { batches, thread: Some(thread.map_err(|why| Error::Worker(why.to_string()))?) })
     }
 
-    fn receive(&mut self) -> Result<(B, Position)> {
+    fn receive(&mut self) -> Result<(B, Ticket)> {
         self.batches.recv().unwrap_or_else(|_| {
             let panic = self.thread.take().and_then(|thread| thread.join().err());
             let message = panic.and_then(|panic| {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::shuffle::Shuffle;
 use crate::error::{Error, Result};
+use crate::parallel::Rank;
 
 /// Divides each epoch into batches, as a function of the epoch's number alone.
 #[derive(Clone)]
@@ -23,7 +24,7 @@ enum Rule {
 }
 
 /// How far a [`Loader`](super::Loader) has come. It counts examples, so it holds at any batch size.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Position {
     /// The epochs that are done.
@@ -67,28 +68,43 @@ impl fmt::Debug for Sampler {
     }
 }
 
+/// What comes with a batch.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    /// The position after it.
+    pub position: Position,
+    /// Its size over the mean size of all the ranks' batches.
+    pub weight: f64,
+}
+
 /// The endless batches of a sampler, from some position on.
 #[derive(Clone)]
 pub(super) struct Cursor {
     sampler: Sampler,
-    len: usize,
+    pub len: usize,
+    rank: Rank,
     position: Position,
     /// What is left of this epoch's chosen batches, once they have been asked for.
     chosen: VecDeque<Vec<usize>>,
 }
 
 impl Cursor {
-    pub fn new(sampler: Sampler, len: usize) -> Result<Self> {
+    pub fn new(sampler: Sampler, len: usize, rank: Rank) -> Result<Self> {
         let fault = match sampler.rule {
             _ if len == 0 => "the dataset is empty".into(),
             Rule::Size(0) => "a batch must hold at least one example".into(),
             Rule::Size(size) if sampler.drop_last && size > len => {
                 format!("the dataset has {len} examples, which is less than one batch of {size}")
             }
+            Rule::Size(size) if sampler.drop_last && size > len / rank.count() => {
+                let ranks = rank.count();
+                format!("the dataset has {len} examples, too few for {ranks} batches of {size}")
+            }
             _ => {
                 return Ok(Self {
                     sampler,
                     len,
+                    rank,
                     position: Position::default(),
                     chosen: VecDeque::new(),
                 });
@@ -97,42 +113,55 @@ impl Cursor {
         Err(Error::Usage(fault))
     }
 
+    pub fn for_rank(&self, rank: Rank) -> Result<Self> {
+        Self::new(self.sampler.clone(), self.len, rank)
+    }
+
     pub fn seek(&mut self, position: Position) {
         self.position = position;
         self.chosen.clear();
     }
 
-    /// The indices of the next batch, and the position after it.
-    pub fn advance(&mut self) -> Result<(Vec<usize>, Position)> {
+    /// The indices of this rank's next batch. Every rank moves past the batches of them all.
+    pub fn advance(&mut self) -> Result<(Vec<usize>, Ticket)> {
         loop {
-            let (batch, ends_epoch) = match self.sampler.rule.clone() {
+            let (mut batches, ends_epoch) = match self.sampler.rule.clone() {
                 Rule::Size(size) => self.next_of_size(size),
                 Rule::Chosen(choose) => self.next_chosen(&*choose)?,
             };
-            self.position.examples += batch.len();
+            let total = batches.iter().map(Vec::len).sum::<usize>();
+            self.position.examples += total;
             if ends_epoch {
                 self.position = Position { epoch: self.position.epoch + 1, examples: 0 };
             }
             // Only a position from another sampler can leave an epoch with no batch.
-            if !batch.is_empty() {
-                return Ok((batch, self.position));
+            if let Some(&first) = batches.iter().flatten().next() {
+                let own = batches.swap_remove(self.rank.index());
+                let weight = (own.len() * self.rank.count()) as f64 / total as f64;
+                // A rank with nothing still takes the step, on an example that counts for nothing.
+                let own = if own.is_empty() { vec![first] } else { own };
+                return Ok((own, Ticket { position: self.position, weight }));
             }
         }
     }
 
-    fn next_of_size(&self, size: usize) -> (Vec<usize>, bool) {
-        let Position { epoch, examples } = self.position;
+    /// A batch for each rank, and whether they end the epoch.
+    fn next_of_size(&self, size: usize) -> (Vec<Vec<usize>>, bool) {
+        let (Position { epoch, examples }, ranks) = (self.position, self.rank.count());
+        let size = size.saturating_mul(ranks);
         let least = if self.sampler.drop_last { size } else { 1 };
         let left = self.len.saturating_sub(examples);
         let taken = if left < least { 0 } else { size.min(left) };
-        let batch = (examples..examples + taken).map(self.sampler.order(self.len, epoch));
-        (batch.collect(), left - taken < least)
+        let order = self.sampler.order(self.len, epoch);
+        let start = |rank: usize| examples + (taken * rank).div_ceil(ranks);
+        let batches = (0..ranks).map(|rank| (start(rank)..start(rank + 1)).map(&order).collect());
+        (batches.collect(), left - taken < least)
     }
 
     fn next_chosen(
         &mut self,
         choose: &dyn Fn(u64) -> Vec<Vec<usize>>,
-    ) -> Result<(Vec<usize>, bool)> {
+    ) -> Result<(Vec<Vec<usize>>, bool)> {
         let (Position { epoch, examples }, len) = (self.position, self.len);
         if self.chosen.is_empty() {
             let mut batches = choose(epoch);
@@ -151,6 +180,7 @@ impl Cursor {
                 }
             }
         }
-        Ok((self.chosen.pop_front().unwrap_or_default(), self.chosen.is_empty()))
+        let batches = (0..self.rank.count()).map(|_| self.chosen.pop_front().unwrap_or_default());
+        Ok((batches.collect(), self.chosen.is_empty()))
     }
 }

@@ -45,10 +45,14 @@ impl Folder {
             return Err(Error::data(path, "another run is using it"));
         }
         let folder = Self { path: path.into(), metrics: BufWriter::new(metrics) };
-        let resumes =
-            earlier == Earlier::Resume && folder.checkpoint().try_exists().map_err(failed)?;
-        let checkpoint = resumes.then(|| Checkpoint::open(folder.checkpoint())).transpose()?;
-        Ok((folder, checkpoint))
+        Ok((folder, Self::resumable(path, earlier)?))
+    }
+
+    /// The checkpoint to resume from, for a rank that only reads.
+    pub fn resumable(path: &Path, earlier: Earlier) -> Result<Option<Checkpoint>> {
+        let (file, failed) = (path.join(Checkpoint::FILE_NAME), |error| Error::write(path, error));
+        let resumes = earlier == Earlier::Resume && file.try_exists().map_err(failed)?;
+        resumes.then(|| Checkpoint::open(file)).transpose()
     }
 
     pub fn checkpoint(&self) -> PathBuf {

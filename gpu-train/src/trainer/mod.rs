@@ -15,6 +15,7 @@ use crate::checkpoint::State;
 use crate::data::Loader;
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
+use crate::parallel::Group;
 pub use folder::Earlier;
 use session::Session;
 use step::Rules;
@@ -47,6 +48,7 @@ pub struct History {
 #[must_use = "nothing is trained until it is run"]
 pub struct Trainer<'a> {
     device: Device,
+    group: Group,
     state: State,
     steps: usize,
     rules: Rules,
@@ -66,6 +68,7 @@ impl<'a> Trainer<'a> {
     pub fn new(device: &Device, state: State, steps: usize) -> Self {
         Self {
             device: device.clone(),
+            group: Group::alone(device),
             state: state.generator("device", device.generator()),
             steps,
             rules: Rules { accumulate: 1, max_norm: None },
@@ -122,6 +125,14 @@ impl<'a> Trainer<'a> {
         Self { report: Some((path.into(), title.into())), ..self }
     }
 
+    /// Trains as one rank of `group`. It starts from rank 0's state, [shards](Loader::shard) the
+    /// loader, averages each update's gradients, and takes rank 0's buffers after each step. Only
+    /// rank 0 shows progress and writes files. If any rank fails, the others stop.
+    /// Where rank 0 returns [`Error::Stopped`], they return the bare cause.
+    pub fn parallel(self, group: &Group) -> Self {
+        Self { group: group.clone(), ..self }
+    }
+
     /// Whether to show nothing on standard error.
     pub fn quiet(self, quiet: bool) -> Self {
         Self { quiet, ..self }
@@ -131,8 +142,8 @@ impl<'a> Trainer<'a> {
     /// returns the loss to show.
     ///
     /// A loss that is not finite ends the run with [`Error::Diverged`], and the last checkpoint
-    /// stays. Out of memory, or interrupted, it saves the steps that are done and returns
-    /// [`Error::Stopped`]. But a step that fails between two updates has left half of itself in the
+    /// stays. Out of memory, interrupted or left by a rank, it saves the steps that are done and
+    /// returns [`Error::Stopped`]. But a step that fails between two updates has left half of itself in the
     /// weights, so then the last checkpoint stays too.
     pub fn run<B: Send + 'static>(
         self,
@@ -142,6 +153,7 @@ impl<'a> Trainer<'a> {
         if self.rules.accumulate == 0 {
             return Err(Error::Usage("an update must accumulate at least one batch".into()));
         }
-        Session::start(self, loader)?.run(loader, &mut step)
+        let group = self.group.clone();
+        Session::start(self, loader).inspect_err(|error| group.leave(error))?.run(loader, &mut step)
     }
 }

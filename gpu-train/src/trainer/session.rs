@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use gpu_tensor::{DType, DeviceKind, Parameter, Tensor, no_grad};
+use gpu_tensor::{DType, DeviceKind, Parameter, Role, Tensor, no_grad};
 use serde_json::Value;
 
 use super::folder::Folder;
 use super::progress::Progress;
 use super::{History, Step, Trainer};
 use crate::checkpoint::Checkpoint;
+use crate::checksum::checksum;
 use crate::data::{Loader, Position};
 use crate::error::{Error, Result};
 use crate::report::MemoryReport;
@@ -29,6 +30,8 @@ pub(super) struct Session<'a> {
     position: Position,
     /// Whether the weights are other than that step left them.
     is_torn: bool,
+    /// Whether any rank had been interrupted by the end of that step.
+    is_interrupted: bool,
     started: Instant,
     saved_at: Instant,
     /// The steps that this run's checkpoint holds.
@@ -38,7 +41,9 @@ pub(super) struct Session<'a> {
 impl<'a> Session<'a> {
     pub fn start<B: Send + 'static>(trainer: Trainer<'a>, loader: &mut Loader<B>) -> Result<Self> {
         let is_real = trainer.device.kind() != DeviceKind::DryRun;
+        let is_first = trainer.group.rank().index() == 0;
         let (folder, checkpoint) = match trainer.folder.as_ref().filter(|_| is_real) {
+            Some((path, earlier)) if !is_first => (None, Folder::resumable(path, *earlier)?),
             Some((path, earlier)) => {
                 Folder::open(path, *earlier).map(|(folder, earlier)| (Some(folder), earlier))?
             }
@@ -56,14 +61,23 @@ impl<'a> Session<'a> {
             loader.seek(checkpoint.position());
             (history.first_loss, history.final_loss) = checkpoint.losses().unzip();
         }
+        let Trainer { group, state, steps, rules, .. } = &trainer;
+        if group.rank().count() > 1 {
+            loader.shard(group.rank())?;
+        }
+        let same = (history.steps, steps, rules.accumulate, loader.examples(), loader.position());
+        let mut interrupted = [trainer.interrupt.is_raised().into()];
+        group.agree("their steps, or the size of their data", same, &mut interrupted)?;
+        group.broadcast(state)?;
+
         let mut report = None;
-        if let Some((path, title)) = &trainer.report {
+        if let Some((path, title)) = trainer.report.as_ref().filter(|_| is_first) {
             // A path that cannot be written should fail now, and not after the run.
             report
                 .insert(MemoryReport::start_after(history.steps, &trainer.device, title.clone()))
                 .write(path)?;
         }
-        let progress = (is_real && !trainer.quiet)
+        let progress = (is_real && is_first && !trainer.quiet)
             .then(|| Progress::new(&trainer.device, history.steps, trainer.steps));
         let (position, now) = (loader.position(), Instant::now());
         let mut session = Self {
@@ -74,6 +88,7 @@ impl<'a> Session<'a> {
             history,
             position,
             is_torn: false,
+            is_interrupted: interrupted[0] > 0.0,
             started: now,
             saved_at: now,
             saved,
@@ -93,16 +108,25 @@ impl<'a> Session<'a> {
         step: &mut StepFn<'_, B>,
     ) -> Result<History> {
         let outcome = self.take_steps(loader, step);
+        if let Some(error) = outcome.as_ref().err().filter(|it| !matches!(it, Error::Interrupted)) {
+            self.trainer.group.leave(error);
+        }
         let report = self.report.take().zip(self.trainer.report.take());
         let written = report.map_or(Ok(()), |(mut report, (path, _))| report.write(&path));
         match outcome.and(written) {
             Ok(()) => Ok(History { elapsed: self.started.elapsed(), ..self.history }),
             Err(cause)
-                if matches!(cause, Error::Interrupted) || cause.out_of_memory().is_some() =>
+                if matches!(cause, Error::Interrupted | Error::Ranks(_))
+                    || cause.out_of_memory().is_some() =>
             {
                 loader.seek(self.position);
                 if !self.is_torn {
                     self.save()?;
+                }
+                // A launcher kills all the ranks once one has failed, so none ends before the save.
+                let _ = self.trainer.group.agree("when they stop", (), &mut []);
+                if self.trainer.group.rank().index() > 0 {
+                    return Err(cause);
                 }
                 let steps = self.history.steps;
                 let folder = self.folder.filter(|_| self.saved == Some(steps));
@@ -119,7 +143,9 @@ impl<'a> Session<'a> {
         step: &mut StepFn<'_, B>,
     ) -> Result<()> {
         while self.history.steps < self.trainer.steps {
-            if self.trainer.interrupt.is_raised() {
+            // With peers, a rank stops only where they have all agreed to.
+            let is_alone = !self.trainer.group.has_peers();
+            if self.is_interrupted || is_alone && self.trainer.interrupt.is_raised() {
                 return Err(Error::Interrupted);
             }
             self.take_step(loader, step)?;
@@ -140,7 +166,11 @@ impl<'a> Session<'a> {
             Some(_) => self.save()?,
             None => self.check_weights()?,
         }
-        self.validate()
+        self.validate()?;
+        let Trainer { group, state, .. } = &self.trainer;
+        let weights = group.has_peers().then(|| checksum(state.weights().map(Parameter::tensor)));
+        let what = "their weights: an update of your own must average its gradients";
+        group.agree(what, weights.transpose()?, &mut [])
     }
 
     fn take_step<B: Send + 'static>(
@@ -148,14 +178,24 @@ impl<'a> Session<'a> {
         loader: &mut Loader<B>,
         step: &mut StepFn<'_, B>,
     ) -> Result<()> {
-        let (Trainer { device, state, rules, schedule, .. }, index) =
+        let (Trainer { device, group, state, rules, schedule, interrupt, .. }, index) =
             (&self.trainer, self.history.steps);
         let versions = || state.weights().map(Parameter::version).sum::<u64>();
         let (rate_share, before) = (schedule(index), versions());
-        let mut context = Step { index, rate_share, rules: *rules, loader, recorded: Vec::new() };
+        let mut context =
+            Step { index, rate_share, rules: *rules, group, loader, recorded: Vec::new() };
         // The loss is read only now, so that the whole step is queued before the host waits.
-        let loss = device.attempt(|| read(&step(&mut context)?));
-        let loss = loss.inspect_err(|_| self.is_torn = versions() != before)?;
+        let ended = device.attempt(|| -> Result<_> {
+            group.seed_step(index);
+            let mut means = [read(&step(&mut context)?)?.into(), interrupt.is_raised().into()];
+            group.agree("the updates that a step makes", index, &mut means)?;
+            Ok(means)
+        });
+        let [loss, interrupted] = ended.inspect_err(|_| self.is_torn = versions() != before)?;
+        let buffers: Vec<_> = state.parameters().filter(|it| it.role() == Role::Buffer).collect();
+        group.copy_from_first(&buffers).inspect_err(|_| self.is_torn = true)?;
+        self.is_interrupted = interrupted > 0.0;
+        let loss = loss as f32;
         if !loss.is_finite() {
             return Err(Error::Diverged { what: "the loss".into(), step: index + 1, value: loss });
         }

@@ -5,6 +5,7 @@ use gpu_tensor::{Backward, Gradients, Tensor};
 
 use crate::data::Loader;
 use crate::error::Result;
+use crate::parallel::Group;
 
 /// How every update is made.
 #[derive(Clone, Copy)]
@@ -18,6 +19,7 @@ pub struct Step<'a, B> {
     pub(super) index: usize,
     pub(super) rate_share: f64,
     pub(super) rules: Rules,
+    pub(super) group: &'a Group,
     pub(super) loader: &'a mut Loader<B>,
     pub(super) recorded: Vec<(String, Tensor)>,
 }
@@ -38,8 +40,17 @@ impl<B: Send + 'static> Step<'_, B> {
         self.loader.next_batch()
     }
 
+    /// [`Loader::batch_weight`], for an update that you make yourself among several ranks. Such a one
+    /// must also [average](Group::average) its gradients.
+    pub fn batch_weight(&self) -> f64 {
+        self.loader.batch_weight()
+    }
+
     /// Updates the parameters of `optimizer`, and no others, to lower `loss`. It takes the mean over
     /// as many batches as are accumulated, clips, and follows the schedule. Returns that mean loss.
+    ///
+    /// Among several ranks, it averages their gradients before it clips. The loss that it returns is
+    /// this rank's, times its [weight](Self::batch_weight).
     #[track_caller]
     pub fn update(
         &mut self,
@@ -58,6 +69,8 @@ impl<B: Send + 'static> Step<'_, B> {
             mean = (mean / accumulate as f64)?.detach()?;
             gradients.scale(1.0 / accumulate as f64)?;
         }
+        let weights = optimizer.groups().iter().flat_map(|group| &group.parameters);
+        let mut gradients = self.group.average(gradients, weights)?;
         if let Some(max_norm) = max_norm {
             clip_grad_norm(&mut gradients, max_norm)?;
         }
@@ -78,7 +91,10 @@ impl<B: Send + 'static> Step<'_, B> {
         optimizer: &(impl Optimizer + ?Sized),
         loss: &mut impl FnMut(B) -> gpu_tensor::Result<Tensor>,
     ) -> Result<(Tensor, Gradients)> {
-        let loss = loss(self.batch()?)?;
+        let mut loss = loss(self.batch()?)?;
+        if self.batch_weight() != 1.0 {
+            loss = (loss * self.batch_weight())?;
+        }
         let weights = optimizer.groups().iter().flat_map(|group| &group.parameters);
         Ok((loss.detach()?, Backward::of(&loss).wanting(weights).run()?))
     }

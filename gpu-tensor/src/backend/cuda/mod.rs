@@ -10,6 +10,7 @@ mod indexed;
 mod join;
 mod kernels;
 mod matmul;
+mod member;
 mod narrow_conv;
 mod pooling;
 mod queue;
@@ -35,6 +36,7 @@ pub(super) use convolution::needs as convolution_needs;
 pub use custom::{CudaCall, KernelArgument};
 use kernels::Kernels;
 use matmul::Blas;
+pub(crate) use member::Member;
 use queue::Queue;
 
 /// What cuBLASLt and two-stage reductions work in. It is fixed, since their choices depend on it.

@@ -3,12 +3,12 @@
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command};
 use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, OutOfMemory};
-use gpu_train::{Checkpoint, Error, Planner, Result};
+use gpu_train::{Checkpoint, Error, Group, Planner, Rank, Result};
 
-use crate::note;
 use crate::options::{Options, Settings, parsed};
 use crate::recipes::{Input, Recipe};
 use crate::run::Run;
+use crate::{note, say};
 
 /// The keys of a checkpoint's metadata that every recipe has.
 pub const RECIPE: &str = "recipe";
@@ -20,6 +20,7 @@ pub struct Job<R: Recipe> {
     pub options: Options,
     pub settings: Settings,
     pub input: Input<R::Data>,
+    rank: Rank,
     recipe: R,
     flags: String,
 }
@@ -58,7 +59,7 @@ pub fn inherited<R: Recipe>(checkpoint: &Checkpoint, given: &[String]) -> Result
 }
 
 impl<R: Recipe> Job<R> {
-    pub fn new(matches: &ArgMatches) -> Result<Self> {
+    pub fn new(matches: &ArgMatches, rank: Rank) -> Result<Self> {
         let options: Options = parsed(matches)?;
         let saved = options.out.as_ref().map(|folder| folder.join(Checkpoint::FILE_NAME));
         let earlier = saved.filter(|path| options.resume && path.exists()).map(Checkpoint::open);
@@ -76,16 +77,21 @@ impl<R: Recipe> Job<R> {
             return Err(Error::Usage(reason));
         }
 
-        let input = recipe.read(&options.data, settings.batch)?;
+        let mut input = recipe.read(&options.data, settings.batch)?;
         if earlier.is_some_and(|earlier| earlier.metadata(DATA) != Some(&input.fingerprint)) {
             return Err(Error::data(&options.data, "it is not the data of the run to be resumed"));
+        }
+        input.largest_batch /= rank.count();
+        if input.largest_batch == 0 {
+            let reason = format!("it has too few examples for {} ranks", rank.count());
+            return Err(Error::data(&options.data, reason));
         }
         if settings.batch > input.largest_batch {
             settings.batch = input.largest_batch;
             note(format_args!("the data fills a batch of only {}", settings.batch));
         }
         let flags = flags::<R>(&matches, |_| true).join(" ");
-        Ok(Self { options, settings, input, recipe, flags })
+        Ok(Self { options, settings, input, rank, recipe, flags })
     }
 
     /// Gives `device` the job's settings.
@@ -95,25 +101,38 @@ impl<R: Recipe> Job<R> {
 
     pub fn planner(&self, device: DeviceBuilder) -> Planner<'_> {
         Planner::new(self.configure(device), self.settings.batch, |device, batch| {
-            let run = Run::rehearsal(device, &self.settings, batch);
+            let group = Group::join(self.rank, device, "")?;
+            let run = Run::rehearsal(device, &group, &self.settings, batch);
             self.recipe.train(&self.input.data, &run).map(drop)
         })
     }
 
-    pub fn train(&self) -> Result<String> {
-        let hardware = &self.options.hardware;
-        let device = hardware.open(self.configure(hardware.builder()));
+    /// Returns the result, if this is the rank that shows it.
+    pub fn train(&self) -> Result<Option<String>> {
+        let Options { hardware, out, .. } = &self.options;
+        if self.rank.count() > 1 && out.is_none() {
+            return Err(Error::Usage(
+                "several ranks need --out, the folder where they meet".into(),
+            ));
+        }
+        let device = hardware.open(self.configure(hardware.builder_for(self.rank)?));
         let device = device.map_err(|error| self.advise(error, hardware.builder()))?;
-        if self.options.out.is_none() {
+        if out.is_none() {
             note("there is no --out, so nothing will be saved");
         }
         let metadata = [(RECIPE, R::NAME), (FLAGS, &self.flags), (DATA, &self.input.fingerprint)];
-        let run = Run::new(&device, &self.settings, &self.options, &metadata);
+        let group = Group::join(self.rank, &device, out.clone().unwrap_or_default())?;
+        let run = Run::new(&device, &group, &self.settings, &self.options, &metadata);
         let outcome = self.recipe.train(&self.input.data, &run).map_err(|error| {
+            group.leave(&error);
             let is_cpu = device.kind() == DeviceKind::Cpu;
             self.advise(error, if is_cpu { Device::cpu() } else { hardware.builder() })
         })?;
-        outcome.render(&device, self.options.json)
+        if self.rank.index() > 0 {
+            say(format_args!("done, with checksum {}", outcome.checksum()?));
+            return Ok(None);
+        }
+        outcome.render(&device, self.options.json).map(Some)
     }
 
     /// Out of memory, names a budget and a batch that fit.

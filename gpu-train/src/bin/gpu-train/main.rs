@@ -11,11 +11,12 @@ mod recipes;
 mod run;
 mod sample;
 
+use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{ArgMatches, Args, Command};
-use gpu_train::{Error, Result};
+use gpu_train::{Error, Rank, Result};
 
 use recipes::RECIPES;
 
@@ -44,19 +45,29 @@ fn command() -> Command {
 }
 
 /// Does what was asked, and returns what goes to standard output.
-fn dispatch(matches: &ArgMatches) -> Result<String> {
+fn dispatch(matches: &ArgMatches) -> Result<Option<String>> {
     let (name, matches) = matches.subcommand().expect("a subcommand is required");
     match (name, matches.subcommand()) {
         ("train", Some((recipe, matches))) => (recipes::named(recipe)?.train)(matches),
-        ("plan", Some((recipe, matches))) => (recipes::named(recipe)?.plan)(matches),
-        ("sample", _) => sample::run(&options::parsed(matches)?),
+        ("plan", Some((recipe, matches))) => (recipes::named(recipe)?.plan)(matches).map(Some),
+        ("sample", _) => sample::run(&options::parsed(matches)?).map(Some),
         _ => Err(Error::Usage(format!("{name} is not a command"))),
     }
 }
 
-/// Writes a line to standard error, and carries on if nobody is listening.
-fn note(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "{line}");
+/// Writes a line to standard error, in one piece since ranks share it, and carries on if nobody is
+/// listening.
+fn say(line: impl Display) {
+    let rank = Rank::from_env().ok().filter(|rank| rank.count() > 1);
+    let speaker = rank.map(|rank| format!("[{rank}] ")).unwrap_or_default();
+    let _ = io::stderr().write_all(format!("{speaker}{line}\n").as_bytes());
+}
+
+/// Says what is the same for every rank, once.
+fn note(line: impl Display) {
+    if Rank::from_env().unwrap_or_default().index() == 0 {
+        say(line);
+    }
 }
 
 fn main() -> ExitCode {
@@ -64,14 +75,15 @@ fn main() -> ExitCode {
     if let Some(matches) = matches.subcommand_matches("doctor") {
         return doctor::run(matches.get_flag("verbose"));
     }
-    match dispatch(&matches).map(|output| writeln!(io::stdout(), "{output}")) {
+    let print = |output: Option<String>| output.map_or(Ok(()), |it| writeln!(io::stdout(), "{it}"));
+    match dispatch(&matches).map(print) {
         Ok(Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
-            note(format_args!("error: cannot write the result: {error}"));
+            say(format_args!("error: cannot write the result: {error}"));
             ExitCode::FAILURE
         }
         Ok(_) => ExitCode::SUCCESS,
         Err(error) => {
-            note(format_args!("error: {error}"));
+            say(format_args!("error: {error}"));
             ExitCode::from(error.exit_status())
         }
     }

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgMatches, Args, FromArgMatches};
-use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, Precision};
+use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, ParseDeviceError, Precision};
 use gpu_train::formats::Budget;
-use gpu_train::{Error, Result};
+use gpu_train::{Error, Rank, Result};
 
-use crate::note;
+use crate::say;
 
 const MAX_STEPS: u64 = 100_000_000;
 
@@ -55,8 +55,8 @@ pub struct Options {
 #[derive(Args)]
 pub struct Hardware {
     /// auto, cuda, cuda:N, cpu or dry-run [default: the first GPU if there is one, else the CPU]
-    #[arg(long)]
-    device: Option<DeviceBuilder>,
+    #[arg(long, value_parser = device_name)]
+    device: Option<String>,
 
     /// The most device memory to use, such as 512MiB or 80% [default: all that there is]
     #[arg(long, value_name = "SIZE")]
@@ -71,7 +71,7 @@ pub struct Settings {
     #[arg(long, value_name = "N", value_parser = up_to(MAX_STEPS))]
     pub steps: Option<usize>,
 
-    /// Examples in a batch
+    /// Examples in a batch. Among several ranks, each takes this many
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(1 << 20))]
     pub batch: usize,
 
@@ -102,7 +102,16 @@ pub struct Settings {
 
 impl Hardware {
     pub fn builder(&self) -> DeviceBuilder {
-        self.device.clone().unwrap_or_else(Device::auto)
+        self.device.as_ref().and_then(|name| name.parse().ok()).unwrap_or_else(Device::auto)
+    }
+
+    /// Unless a card is named by its number, each rank takes its own.
+    pub fn builder_for(&self, rank: Rank) -> Result<DeviceBuilder> {
+        match self.device.as_deref() {
+            None | Some("auto") => rank.device(),
+            Some("cuda") if cuda_sys::device_count().is_ok_and(|cards| cards > 1) => rank.device(),
+            Some(_) => Ok(self.builder()),
+        }
     }
 
     /// Opens the device within its budget, and says which it is and why.
@@ -119,16 +128,21 @@ impl Hardware {
         }
         let why = match (device.why_no_gpu(), &self.device, device.kind()) {
             (Some(error), ..) => format!("because no GPU can be used: {error}"),
-            (None, None, DeviceKind::Cuda(_)) => "because it is the first GPU".into(),
+            (None, None, DeviceKind::Cuda(0)) => "because it is the first GPU".into(),
+            (None, None, _) => "because it is this rank's".into(),
             (None, ..) => "as --device asks".into(),
         };
-        note(format_args!("device: {device} ({}), {why}", device.description()));
+        say(format_args!("device: {device} ({}), {why}", device.description()));
         Ok(device)
     }
 }
 
 pub fn parsed<T: FromArgMatches>(matches: &ArgMatches) -> Result<T> {
     T::from_arg_matches(matches).map_err(|error| Error::Usage(error.to_string()))
+}
+
+fn device_name(text: &str) -> Result<String, ParseDeviceError> {
+    text.parse().map(|_: DeviceBuilder| text.trim().to_ascii_lowercase())
 }
 
 /// So that a slip of the hand cannot put the page over the data or a checkpoint.

@@ -2,7 +2,7 @@
 
 use gpu_nn::Module;
 use gpu_tensor::{ByteSize, Device, DeviceKind, Parameter};
-use gpu_train::{History, Result, checksum};
+use gpu_train::{Checksum, History, Result, checksum};
 use serde_json::{Map, Value, json};
 
 pub struct Outcome {
@@ -30,9 +30,14 @@ impl Outcome {
         self
     }
 
+    pub fn checksum(&self) -> Result<Checksum> {
+        Ok(checksum(self.model.iter().map(Parameter::tensor))?)
+    }
+
     /// A dry run computes nothing, so it has only its steps and its memory to report.
     pub fn render(self, device: &Device, as_json: bool) -> Result<String> {
-        let History { steps, first_loss, final_loss, losses, metrics, elapsed, .. } = self.history;
+        let History { steps, first_loss, final_loss, losses, metrics, elapsed, .. } =
+            self.history.clone();
         let (memory, seconds) = (device.memory(), elapsed.as_secs_f64());
         let (plural, peak) = (if steps == 1 { "" } else { "s" }, ByteSize(memory.peak_live));
         let resumed = match losses.len() {
@@ -50,7 +55,7 @@ impl Outcome {
         });
         let learned = first_loss.zip(final_loss).filter(|_| device.kind() != DeviceKind::DryRun);
         if let Some((first, last)) = learned {
-            let checksum = checksum(self.model.iter().map(Parameter::tensor))?;
+            let checksum = self.checksum()?;
             lines.push(format!("training loss: {first:.3} at first, {last:.3} at last"));
             (json["first_loss"], json["final_loss"]) = (first.into(), last.into());
             (json["checksum"], json["losses"]) = (json!(checksum), losses.into());

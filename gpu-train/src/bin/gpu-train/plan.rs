@@ -3,11 +3,11 @@
 use clap::{ArgMatches, Args};
 use gpu_tensor::ByteSize;
 use gpu_train::formats::Budget;
-use gpu_train::{Error, Fit, Peak, Planner, Result};
+use gpu_train::{Error, Fit, Peak, Planner, Rank, Result};
 use serde_json::{Map, json};
 
 use crate::job::Job;
-use crate::options::parsed;
+use crate::options::{parsed, up_to};
 use crate::recipes::Recipe;
 
 /// Where the budgets that are compared lie, from the smallest to the peak.
@@ -20,6 +20,10 @@ pub struct Options {
     /// The memory of a card to plan for, such as 8GiB, of which 1 GiB is set aside for its context
     #[arg(long, value_name = "SIZE")]
     card: Option<ByteSize>,
+
+    /// How many ranks will train together. The plan is that of each
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(4096))]
+    ranks: usize,
 }
 
 struct Plan {
@@ -36,7 +40,8 @@ struct Verdict {
 }
 
 pub fn run<R: Recipe>(matches: &ArgMatches) -> Result<String> {
-    let (Options { card }, job) = (parsed(matches)?, Job::<R>::new(matches)?);
+    let Options { card, ranks } = parsed(matches)?;
+    let job = Job::<R>::new(matches, Rank::new(0, ranks)?)?;
     let room = card.map(|card| ByteSize(card.0.saturating_sub(Planner::CARD_OVERHEAD.0)));
     let limit = match (job.options.hardware.budget, room) {
         (None, room) => room,

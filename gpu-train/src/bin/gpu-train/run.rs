@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use gpu_tensor::{DType, Device, DeviceKind, Tensor};
-use gpu_train::{Earlier, Interrupt, Loader, Result, Sampler, State, Trainer, schedule};
+use gpu_train::{Earlier, Group, Interrupt, Loader, Result, Sampler, State, Trainer, schedule};
 
 use crate::options::{Options, Settings};
 
@@ -13,6 +13,7 @@ const REHEARSED_STEPS: usize = 3;
 
 pub struct Run<'a> {
     pub device: &'a Device,
+    group: &'a Group,
     pub settings: &'a Settings,
     pub batch: usize,
     /// A rehearsal has none. It is a run cut down to what decides its memory.
@@ -23,15 +24,26 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     pub fn new(
         device: &'a Device,
+        group: &'a Group,
         settings: &'a Settings,
         options: &'a Options,
         metadata: &'a [(&'a str, &'a str)],
     ) -> Self {
-        Self { device, settings, batch: settings.batch, options: Some(options), metadata }
+        Self { device, group, settings, batch: settings.batch, options: Some(options), metadata }
     }
 
-    pub fn rehearsal(device: &'a Device, settings: &'a Settings, batch: usize) -> Self {
-        Self { device, settings, batch, options: None, metadata: &[] }
+    pub fn rehearsal(
+        device: &'a Device,
+        group: &'a Group,
+        settings: &'a Settings,
+        batch: usize,
+    ) -> Self {
+        Self { device, group, settings, batch, options: None, metadata: &[] }
+    }
+
+    /// The examples in the batches of all the ranks.
+    pub fn joint_batch(&self) -> usize {
+        self.batch * self.group.rank().count()
     }
 
     /// Whether there are values to look at.
@@ -93,6 +105,7 @@ impl<'a> Run<'a> {
         let mut trainer = Trainer::new(self.device, state, self.repeats(steps))
             .schedule(schedule::cosine(WARM_UP_STEPS, end))
             .accumulate(accumulate)
+            .parallel(self.group)
             .validate(every, validate);
         if let Some(max_norm) = clip {
             trainer = trainer.clip(max_norm);

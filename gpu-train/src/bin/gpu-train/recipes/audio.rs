@@ -193,7 +193,7 @@ impl Recipe for Audio {
             let held_out_loss = corpus.held_out_loss(run, loss)?;
             Ok(metrics([("held_out_loss", held_out_loss), ("table_loss", table_loss)]))
         };
-        let steps = (20 * corpus.len() / (run.batch * self.length)).clamp(200, STEPS);
+        let steps = (20 * corpus.len() / (run.joint_batch() * self.length)).clamp(200, STEPS);
         let history = run
             .trainer(state.metadata("rate", rate.to_string()), steps, validate)
             .run(&mut corpus.loader(run)?, |step| step.update(&mut adam, |batch| loss(&batch)))?;

@@ -148,7 +148,7 @@ impl Recipe for Classify {
         };
         let shared = Arc::clone(split);
         let mut loader = run.loader(split.training, move |at| batch_of(&shared.set.train, at))?;
-        let steps = (EPOCHS * (split.training / run.batch)).max(200);
+        let steps = (EPOCHS * (split.training / run.joint_batch())).max(200);
         let history = run.trainer(state, steps, validate).run(&mut loader, |step| {
             step.update(&mut adam, |batch| {
                 let (images, labels) = on_device(batch)?;

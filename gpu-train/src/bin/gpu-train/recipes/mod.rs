@@ -13,7 +13,7 @@ use std::sync::Arc;
 use clap::{ArgMatches, Args, Command};
 use gpu_tensor::{DType, Device, Tensor};
 use gpu_train::formats::Images;
-use gpu_train::{Error, Metrics, Result};
+use gpu_train::{Error, Metrics, Rank, Result};
 use xxhash_rust::xxh3::Xxh3Default;
 
 use crate::job::{self, Job};
@@ -64,7 +64,7 @@ pub struct Entry {
     name: &'static str,
     pub about: &'static str,
     pub command: fn() -> Command,
-    pub train: fn(&ArgMatches) -> Result<String>,
+    pub train: fn(&ArgMatches) -> Result<Option<String>>,
     pub plan: fn(&ArgMatches) -> Result<String>,
     pub sample: fn(&Request) -> Result<Sample>,
 }
@@ -75,7 +75,7 @@ impl Entry {
             name: R::NAME,
             about: R::ABOUT,
             command: job::command::<R>,
-            train: |matches| Job::<R>::new(matches)?.train(),
+            train: |matches| Job::<R>::new(matches, Rank::from_env()?)?.train(),
             plan: plan::run::<R>,
             sample: |request| {
                 parsed::<R>(&job::inherited::<R>(&request.checkpoint, &[])?)?.sample(request)

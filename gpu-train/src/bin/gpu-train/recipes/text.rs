@@ -125,7 +125,7 @@ impl Recipe for Text {
 
         let loss = |passages: &[i32]| model.loss(passages, self.length, run.device);
         let validate = || Ok(metrics([("held_out_loss", corpus.held_out_loss(run, loss)?)]));
-        let steps = (PASSES * corpus.len() / (run.batch * self.length)).clamp(150, 2000);
+        let steps = (PASSES * corpus.len() / (run.joint_batch() * self.length)).clamp(150, 2000);
         let history = run
             .trainer(state, steps, validate)
             .run(&mut corpus.loader(run)?, |step| step.update(&mut adam, |batch| loss(&batch)))?;

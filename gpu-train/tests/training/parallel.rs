@@ -213,10 +213,13 @@ fn what_goes_wrong_on_one_rank_is_an_error_on_all() {
 #[test]
 fn nccl_averages_in_place_and_its_failure_is_an_error() {
     let prepare = |folder: &Path, child: &mut std::process::Command| {
-        fs::write(folder.join("libnccl.so.2"), stand_in::IMAGE).unwrap();
-        child.env("LD_LIBRARY_PATH", folder);
+        fs::create_dir(folder.join("lib")).unwrap();
+        fs::write(folder.join("lib/libnccl.so.2"), stand_in::IMAGE).unwrap();
+        child.env("CUDA_HOME", folder);
     };
-    stand_in::run_with(prepare, |_| {
+    extern "C" fn never_launched(_: *const *const std::ffi::c_void) {}
+    stand_in::run_with(prepare, |driver| {
+        driver.define_kernel("move_down", never_launched);
         let folder = tempdir().unwrap();
         let average = |rank: Rank| -> Result<Vec<f32>> {
             let device = Device::cuda(rank.index() % 2).open()?;

@@ -21,16 +21,17 @@ fn on_two(workspace: &Workspace, arguments: &str) -> [Outcome; 2] {
 }
 
 #[test]
-fn every_recipe_ends_alike_on_both_ranks_at_the_planned_peak() {
+fn every_recipe_ends_alike_on_both_ranks_at_the_planned_peak_of_a_tight_budget() {
     let workspace = Workspace::new();
     for recipe in RECIPES {
+        let plan = |recipe: &str| workspace.json(&format!("plan {recipe} --device cpu --ranks 2"));
+        let recipe = format!("{recipe} --budget {}B", plan(recipe)["smallest_budget_bytes"]);
         let [first, second] =
             on_two(&workspace, &format!("{recipe} --steps 4 --out run --overwrite"));
         let (report, checksum) = (first.json(), second.errors.split_whitespace().last());
         assert_eq!((second.status, &*second.output), (0, ""), "{}", second.errors);
         assert_eq!(report["checksum"].as_str(), checksum, "{recipe}");
-        let plan = workspace.json(&format!("plan {recipe} --device cpu --ranks 2"));
-        assert_eq!(plan["peak_live_bytes"], report["peak_live_bytes"], "{recipe}");
+        assert_eq!(plan(&recipe)["peak_live_bytes"], report["peak_live_bytes"], "{recipe}");
     }
     finish(start(&workspace, 0, RECIPES[0])).assert_fails(2, "need --out");
 }

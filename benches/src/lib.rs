@@ -14,7 +14,7 @@ mod measure;
 mod workloads;
 
 pub use case::Case;
-pub use measure::Report;
+pub use measure::{Report, UNTIMED_STEPS};
 pub use workloads::Workload;
 
 /// The manual's samples are tested here, since this crate depends on all the others.

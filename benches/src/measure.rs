@@ -8,7 +8,8 @@ use serde::Serialize;
 
 use crate::case::Case;
 
-const UNTIMED_STEPS: usize = 2;
+/// The first step loads the kernels, and the second makes the graphs.
+pub const UNTIMED_STEPS: usize = 2;
 
 /// What a run took.
 #[derive(Clone, Debug, Serialize)]
@@ -52,11 +53,16 @@ impl Case {
     /// Runs two untimed steps and `steps` timed ones on a device that holds nothing else. A sweep
     /// is one timed step.
     pub fn measure(&self, device: &Device, steps: usize) -> Result<Report> {
+        self.measure_after(UNTIMED_STEPS, device, steps)
+    }
+
+    /// The same with any number of untimed steps.
+    pub fn measure_after(&self, untimed: usize, device: &Device, steps: usize) -> Result<Report> {
         if steps == 0 {
             return Err(Error::Usage("there must be at least one timed step".into()));
         }
         let mut workload = self.build(device)?;
-        let (untimed, steps) = if workload.runs_once() { (0, 1) } else { (UNTIMED_STEPS, steps) };
+        let (untimed, steps) = if workload.runs_once() { (0, 1) } else { (untimed, steps) };
         device.synchronize()?;
 
         let (mut times, mut live_bytes_by_step) = (Vec::new(), Vec::new());

@@ -41,11 +41,16 @@ struct Arguments {
     /// Store the result of every pointwise op
     #[arg(long)]
     no_fusion: bool,
+
     /// Launch every kernel by itself, never as part of a CUDA graph
     #[arg(long)]
     no_replay: bool,
 
-    /// Timed steps, after two untimed ones
+    /// Untimed steps, which come first
+    #[arg(long, value_name = "N", default_value_t = gpu_benches::UNTIMED_STEPS)]
+    warm_up: usize,
+
+    /// Timed steps
     #[arg(long, value_name = "N", default_value_t = 10)]
     steps: usize,
 
@@ -108,7 +113,7 @@ fn run(arguments: Arguments, started: Instant) -> Result<Output> {
     if let Some(why) = device.why_no_gpu() {
         let _ = writeln!(io::stderr(), "running on the CPU, because no GPU can be used: {why}");
     }
-    let report = case.measure(&device, arguments.steps)?;
+    let report = case.measure_after(arguments.warm_up, &device, arguments.steps)?;
     Ok(Output {
         workload: case.to_string(),
         device: device.to_string(),

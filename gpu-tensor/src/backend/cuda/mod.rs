@@ -179,6 +179,7 @@ impl Backend for Cuda {
     fn wait(&mut self) -> Result<Option<Fault>> {
         let mut words = [0i64; 3];
         self.download(self.fault.address(), bytemuck::bytes_of_mut(&mut words))?;
+        self.queue.note_idle();
         let [check, value, bound] = words;
         if check == 0 {
             return Ok(None);

@@ -21,6 +21,8 @@ use run::Run;
 /// A run ends at this many launches, or at this much work, so that the card is not kept waiting.
 const MAX_RUN_LAUNCHES: usize = 96;
 const MAX_RUN_MICROSECONDS: f64 = 500.0;
+/// After a wait the card is idle, so runs start this short, and double.
+const FIRST_RUN_LAUNCHES: usize = 4;
 /// Rough rates, which only decide where runs end.
 const THREADS_PER_MICROSECOND: f64 = 8e4;
 const FLOPS_PER_MICROSECOND: f64 = 4e7;
@@ -49,6 +51,7 @@ pub(super) struct Queue {
     stream: Stream,
     waiting: Arc<Mutex<Waiting>>,
     replay: bool,
+    run_launches: usize,
     /// The kernels and plans that have been launched. A first launch never waits, since it is the
     /// one that can fail, and its caller must learn of that.
     proven: FxHashSet<u64>,
@@ -118,6 +121,7 @@ impl Queue {
             stream,
             waiting,
             replay,
+            run_launches: FIRST_RUN_LAUNCHES,
             proven: FxHashSet::default(),
             draw_base: base_address,
             plans: 0,
@@ -159,6 +163,10 @@ impl Queue {
     /// Ends the run.
     pub fn submit(&self) -> Result<()> {
         Ok(self.waiting.lock().submit()?)
+    }
+
+    pub fn note_idle(&mut self) {
+        self.run_launches = FIRST_RUN_LAUNCHES;
     }
 
     /// A number that no other plan of a library has, nor any kernel.
@@ -228,9 +236,13 @@ impl Queue {
         let waiting = &mut *self.waiting.lock();
         if self.replay && self.proven.contains(&name) && waiting.lost.is_none() {
             push(&mut waiting.run);
-            let full = waiting.run.len() >= MAX_RUN_LAUNCHES
-                || waiting.run.microseconds() >= MAX_RUN_MICROSECONDS;
-            return Ok(if full { waiting.submit() } else { Ok(()) }?);
+            if waiting.run.len() >= self.run_launches
+                || waiting.run.microseconds() >= MAX_RUN_MICROSECONDS
+            {
+                self.run_launches = MAX_RUN_LAUNCHES.min(2 * self.run_launches);
+                waiting.submit()?;
+            }
+            return Ok(());
         }
         let first_draw = waiting.first_draw;
         waiting.submit()?;

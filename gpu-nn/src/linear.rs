@@ -6,6 +6,9 @@ use gpu_tensor::{DType, Device, Parameter, Purpose, Result, Tensor, attribute};
 use crate::{Module, init};
 
 /// `input · weightᵀ + bias`, over the last axis.
+///
+/// To tie its weight to another's, make it from its fields:
+/// `Linear { weight: embedding.weight.clone(), bias: None }`.
 #[derive(Clone, Debug, Module)]
 pub struct Linear {
     /// `[outputs, inputs]`

@@ -87,9 +87,14 @@ pub enum Error {
 
 impl Error {
     /// An [`Error::Invalid`] for the call being made, for layers and ops built on this crate.
+    /// Inside another op, or [`attribute`](crate::attribute), it bears the outermost name and line.
     #[track_caller]
     pub fn invalid(op: &'static str, reason: impl Into<String>) -> Self {
-        Self::Invalid { op, site: crate::scope::tag(op).site, reason: reason.into() }
+        let (call, mut reason) = (crate::scope::tag(op), reason.into());
+        if call.label != op {
+            reason = format!("{reason} (in {op})");
+        }
+        Self::Invalid { op: call.label, site: call.site, reason }
     }
 
     /// Whether this is [`Error::OutOfMemory`].

@@ -183,6 +183,7 @@ impl Tensor {
             "the shape is {:?}, which is not one element",
             self.shape()
         );
+        let _scope = crate::scope::composite("item");
         Ok(self.to_vec()?[0])
     }
 

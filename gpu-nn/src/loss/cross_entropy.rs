@@ -10,6 +10,9 @@ const NAME: &str = "cross_entropy";
 /// The mean of `-log_softmax(logits)[target]`, for `logits` of `[batch, classes, ...]` and integer
 /// `targets` of `[batch, ...]`. [`CrossEntropyLoss`] has the options.
 ///
+/// The classes are axis 1, not the last. For `[batch, steps, classes]`, pass `logits.flatten(0, 1)`
+/// and `targets.flatten(0, 1)`.
+///
 /// A target out of range is [bad data](gpu_tensor::Error::BadData).
 #[track_caller]
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
@@ -77,10 +80,12 @@ impl CrossEntropyLoss {
             }
             _ => 0,
         };
+        let are_last = logits.rank() > 2 && logits.shape()[..logits.rank() - 1] == *targets.shape();
+        let hint = if are_last { ": flatten the axes that come before the classes" } else { "" };
         ensure!(
             classes > 0,
             NAME,
-            "it takes [batch, classes, ...] and [batch, ...], not {:?} and {:?}",
+            "it takes [batch, classes, ...] and [batch, ...], not {:?} and {:?}{hint}",
             logits.shape(),
             targets.shape()
         );

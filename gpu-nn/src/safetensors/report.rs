@@ -3,6 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 /// What was loaded and what was not. The file's names are given as they are after renaming.
+/// Displaying it names the first few of each kind.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
@@ -31,6 +32,9 @@ pub struct Misshapen {
 }
 
 /// A count of what was loaded, and then a line for each kind of thing that was not.
+/// Of each kind. A wrong prefix makes every entry differ, and a few show that as well as all.
+const NAMES_SHOWN: usize = 8;
+
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{} entries loaded", self.loaded.len())?;
@@ -44,8 +48,12 @@ impl Display for Report {
             ("filtered out", &self.skipped),
         ];
         for (kind, names) in kinds.into_iter().filter(|(_, names)| !names.is_empty()) {
+            let (shown, rest) = names.split_at(names.len().min(NAMES_SHOWN));
             // Names from a file may hold control characters.
-            write!(f, "\n  {kind}: {}", names.join(", ").escape_debug())?;
+            write!(f, "\n  {kind}: {}", shown.join(", ").escape_debug())?;
+            if !rest.is_empty() {
+                write!(f, " and {} more", rest.len())?;
+            }
         }
         Ok(())
     }

@@ -197,6 +197,7 @@ fn inputs_that_do_not_fit_are_refused() -> Result<()> {
     let net = Sequential::new().then(Tanh).then(Linear::new(3, 2, &device)?);
     assert_refused(net.forward(&x(&[5, 4])), "[5, 4] does not suit the weight [2, 3]");
     assert_refused(embedding(&x(&[2]), &x(&[2, 2]), None), "must be integers");
+    assert_refused(Embedding::new(2, 2, &device)?.forward(&x(&[2])), "Embedding::forward at");
 
     let (layer, gru) = (Lstm::new(3, 2, &device)?, Gru::new(3, 2, &device)?);
     let (sequence, state) = (x(&[5, 4, 3]), LstmState { h: x(&[4, 2]), c: x(&[4, 2]) });
@@ -214,6 +215,7 @@ fn inputs_that_do_not_fit_are_refused() -> Result<()> {
     assert_refused(mse_loss(&x(&[4, 1]), &x(&[4])), "[4, 1], but the target is [4]");
     assert_refused(HuberLoss::new().delta(0.0).forward(&x(&[4]), &x(&[4])), "delta");
     assert_refused(cross_entropy(&x(&[3, 4]), &labels), "not [3, 4] and [4]");
+    assert_refused(cross_entropy(&x(&[4, 1, 3]), &labels.unsqueeze(1)?), "flatten the axes");
     let loss = CrossEntropyLoss::new();
     assert_refused(loss.clone().weight(x(&[2])).forward(&x(&[4, 3]), &labels), "must be f32 [3]");
     assert_refused(loss.label_smoothing(2.0).forward(&x(&[4, 3]), &labels), "from 0 to 1");

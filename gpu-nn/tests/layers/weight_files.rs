@@ -234,3 +234,16 @@ fn a_failed_save_leaves_the_old_file_and_nothing_else() -> Result {
     assert_eq!((fs::read(&path)?, fs::read_dir(folder.path())?.count()), (old, 1));
     Ok(())
 }
+
+#[test]
+fn a_long_list_of_mismatches_is_cut_short_only_in_the_message() -> Result {
+    let (device, folder) = (Device::cpu().open()?, TempDir::new()?);
+    let path = folder.path().join("weights.safetensors");
+    let layers = vec![net(2, &device)?, net(2, &device)?];
+    Writer::new().module("model", &layers).save(&path)?;
+    let error = safetensors::load(&layers, &path).unwrap_err();
+    let Error::Mismatch { report, .. } = &error else { panic!("{error}") };
+    assert_eq!((report.missing.len(), report.extra.len()), (18, 18));
+    assert!(error.to_string().contains("0.head.weight and 10 more"), "{error}");
+    Ok(())
+}

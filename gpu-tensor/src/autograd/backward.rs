@@ -96,7 +96,8 @@ impl Backward {
             let Some(source) = output.source.clone() else {
                 return Err(Error::invalid(
                     name,
-                    "the output depends on nothing that needs a gradient",
+                    "the output depends on nothing that needs a gradient: \
+                     it was made under no_grad, or only from data and from frozen or detached values",
                 ));
             };
             let seed = match seed {
@@ -105,7 +106,8 @@ impl Backward {
                     ensure!(
                         output.len() == 1,
                         name,
-                        "the output has the shape {shape:?}, so it needs a seed"
+                        "the output has the shape {shape:?}, so it needs a seed: \
+                         reduce it to one number, or use Backward::seeded"
                     );
                     // A loss is usually read afterwards, when rebuilding it would take a whole pass.
                     losses.push(output.detach()?);

@@ -28,9 +28,12 @@ impl Tensor {
             Error::invalid(name, format!("the shapes {left:?} and {right:?} cannot be multiplied"))
         };
         let inner = right.get(right.len().saturating_sub(2));
-        if inner.is_none() || inner != left.last() {
-            return Err(mismatch());
-        }
+        let (columns, rows) = left.last().zip(inner).ok_or_else(mismatch)?;
+        ensure!(
+            columns == rows,
+            name,
+            "the shapes {left:?} and {right:?} cannot be multiplied: {columns} columns meet {rows} rows"
+        );
         ensure!(
             self.dtype().widened() == other.dtype().widened(),
             name,

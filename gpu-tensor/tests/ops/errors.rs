@@ -27,6 +27,8 @@ fn shape_errors_name_both_shapes_and_the_callers_line() -> Result<()> {
     assert_refused! {
         &a + &b => ["[2, 3]", "[4, 5]"];
         a.maximum(&b) => ["[2, 3]", "[4, 5]"];
+        a.masked_fill(&mask, 0) => ["masked_fill at", "[2, 3]", "[4, 5]"];
+        a.sum(..)?.item::<i64>() => ["item at", "f32, not i64"];
         a.pow(&b) => ["[2, 3]", "[4, 5]"];
         a.remainder(&b) => ["[2, 3]", "[4, 5]"];
         a.lerp(&b, 0.5) => ["[2, 3]", "[4, 5]"];

@@ -14,7 +14,7 @@ fn map(name: &'static str, formula: &Formula, input: &Tensor) -> Result<Tensor> 
 /// `x` above zero, else `slope * x`.
 #[track_caller]
 pub fn leaky_relu(input: &Tensor, slope: f64) -> Result<Tensor> {
-    let leak = formula!(|x, side; slope| side.gt(0.0).select(x, x * slope));
+    let leak = formula!(|x, side; slope| side.gt(0.0).if_else(x, x * slope));
     let op = Op::new("leaky_relu", &[input])?;
     let [output] = leak.apply(&[input, input], &[slope.into()])?;
     // The next layer keeps the output anyway, and it usually shows which side the input was on.

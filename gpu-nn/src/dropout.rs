@@ -18,7 +18,7 @@ pub fn dropout(input: &Tensor, probability: f64) -> Result<Tensor> {
     attribute(Purpose::Activations, name, || {
         let kept = Tensor::rand(input.shape(), DType::F32, input.device())?.ge(probability)?;
         let scale = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
-        let [output] = formula!(|x, kept; scale| kept.select(x * scale, 0.0))
+        let [output] = formula!(|x, kept; scale| kept.if_else(x * scale, 0.0))
             .apply(&[input, &kept], &[scale.into()])?;
         Ok(output)
     })

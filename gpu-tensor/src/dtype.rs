@@ -93,13 +93,11 @@ impl fmt::Display for DType {
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::NoUninit + bytemuck::CheckedBitPattern {}
 }
 
 /// A Rust type that is a tensor's element.
-pub trait Element:
-    bytemuck::NoUninit + bytemuck::CheckedBitPattern + Send + Sync + sealed::Sealed
-{
+pub trait Element: Copy + Send + Sync + sealed::Sealed {
     /// The matching run-time type.
     const DTYPE: DType;
 }

@@ -48,7 +48,7 @@ pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, Result};
 pub use formula::{Expr, Formula, FormulaBuilder};
 pub use generator::{Generator, GeneratorState};
-pub use gpu_alloc::{ByteSize, Cause, Event, Holder, OutOfMemory, Purpose, Tag};
+pub use gpu_alloc::{ByteSize, Cause, Event, Holder, OutOfMemory, ParseSizeError, Purpose, Tag};
 pub use layout::MAX_RANK;
 pub use memory::{Activity, Memory};
 pub use ops::{Axes, CustomKernel, Interpolation, KeepDim, Operand, fused};

@@ -111,7 +111,7 @@ impl HuberLoss {
             "delta must be finite and above 0, not {delta}"
         );
         let huber = formula!(|error; delta| {
-            error.abs().lt(delta).select(0.5 * error * error, delta * (error.abs() - 0.5 * delta))
+            error.abs().lt(delta).if_else(0.5 * error * error, delta * (error.abs() - 0.5 * delta))
         });
         huber.apply(&[&(input - target)?], &[delta.into()]).map(|[losses]| losses)
     }
@@ -131,19 +131,19 @@ impl BceLoss {
     fn losses(&self, input: &Tensor, target: &Tensor) -> Result<Tensor> {
         let op = Op::new("binary_cross_entropy", &[input, target])?;
         let [losses] =
-            formula!(|p, y| (y - 1.0) * (-p).log1p().max(-100.0) - y * p.log().max(-100.0))
+            formula!(|p, y| (y - 1.0) * (-p).log1p().maximum(-100.0) - y * p.log().maximum(-100.0))
                 .apply(&[input, target], &[])?;
         let saved = [op.save_input(0, input), op.save_input(1, target)];
         let losses = op.finish(losses, move |flow| {
             let (p, y, g) = (flow.saved(&saved[0])?, flow.saved(&saved[1])?, flow.gradient()?);
             if flow.wants(0) {
-                let [gradient] = formula!(|p, y, g| g * (p - y) / (p * (1.0 - p)).max(1e-12))
+                let [gradient] = formula!(|p, y, g| g * (p - y) / (p * (1.0 - p)).maximum(1e-12))
                     .apply(&[&p, &y, &g], &[])?;
                 flow.add(0, gradient)?;
             }
             if flow.wants(1) {
                 let [gradient] =
-                    formula!(|p, g| g * ((-p).log1p().max(-100.0) - p.log().max(-100.0)))
+                    formula!(|p, g| g * ((-p).log1p().maximum(-100.0) - p.log().maximum(-100.0)))
                         .apply(&[&p, &g], &[])?;
                 flow.add(1, gradient)?;
             }
@@ -168,8 +168,8 @@ impl BceWithLogitsLoss {
         let formula = formula!(|x, y, positive| {
             // Not `abs` and `relu`, whose gradients at 0 would not add up to the true one.
             let below = x.lt(0.0);
-            let tail = below.select(x, -x).exp().log1p();
-            positive * (below.select(-x, 0.0) + tail) + (1.0 - y) * (below.select(0.0, x) + tail)
+            let tail = below.if_else(x, -x).exp().log1p();
+            positive * (below.if_else(-x, 0.0) + tail) + (1.0 - y) * (below.if_else(0.0, x) + tail)
         });
         let positive = weighted(target.clone(), self.pos_weight.as_ref())?;
         let [losses] = formula.apply(&[input, target, &positive], &[])?;

@@ -10,6 +10,7 @@ pub use elementwise::*;
 
 /// How a loss combines the losses of single elements.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Reduction {
     /// It returns them all.
     None,

@@ -16,6 +16,7 @@ const NAME: &str = "batch_norm";
 
 /// What a [`BatchNorm`] has learned of its inputs, as buffers.
 #[derive(Clone, Debug, Module)]
+#[non_exhaustive]
 pub struct RunningStatistics {
     /// `[channels]`
     #[module(rename = "running_mean")]

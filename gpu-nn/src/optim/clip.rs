@@ -10,7 +10,7 @@ pub fn clip_grad_norm(gradients: &mut Gradients, max_norm: f64) -> Result<Tensor
     ensure!(max_norm >= 0.0, name, "the limit must be 0 or more, not {max_norm}");
     attribute(Purpose::Gradients, name, || {
         let norm = gradients.norm()?;
-        let [factor] = formula!(|norm; limit| (limit / (norm + 1e-6)).min(1.0))
+        let [factor] = formula!(|norm; limit| (limit / (norm + 1e-6)).minimum(1.0))
             .apply(&[&norm], &[max_norm.into()])?;
         // Inlined, it would be worked out again for every element.
         factor.realize()?;

@@ -70,7 +70,7 @@ impl RmsPropBuilder {
             let square = alpha * square + rest * gradient * gradient;
             let mean = mean.map(|mean| alpha * mean + rest * gradient);
             // Rounding can take the variance of a steady gradient below zero.
-            let spread = mean.map_or(square, |mean| (square - mean * mean).max(0.0));
+            let spread = mean.map_or(square, |mean| (square - mean * mean).maximum(0.0));
             let push = gradient / (spread.sqrt() + epsilon);
             let velocity = velocity.map(|velocity| momentum * velocity + push);
             let weight = weight - rate * velocity.unwrap_or(push);

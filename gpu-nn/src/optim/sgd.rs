@@ -65,7 +65,7 @@ impl SgdBuilder {
             let gradient = f.inputs::<1>()[0] + decay * weight;
             let Some(velocity) = velocity else { return vec![weight - rate * gradient] };
             let push = match dampens {
-                true => f.inputs::<1>()[0].select(undampened * gradient, gradient),
+                true => f.inputs::<1>()[0].if_else(undampened * gradient, gradient),
                 false => gradient,
             };
             let velocity = momentum * velocity + push;

@@ -216,6 +216,12 @@ impl Precision {
     }
 }
 
+impl std::fmt::Display for Precision {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(self.name())
+    }
+}
+
 /// From its name in any case, such as `tf32`.
 impl FromStr for Precision {
     type Err = ParsePrecisionError;

@@ -30,7 +30,7 @@ fn unary<'a>(op: Unary, x: Expr<'a>, y: Expr<'a>, g: Expr<'a>) -> Option<Expr<'a
         Unary::Sign | Unary::Floor | Unary::Round => return None,
         Unary::Neg => -g,
         Unary::Abs => g * x.sign(),
-        Unary::Relu => y.le(0.0).select(0.0, g),
+        Unary::Relu => y.le(0.0).if_else(0.0, g),
         Unary::Sqrt => g / (2.0 * y),
         Unary::Exp => g * y,
         Unary::Expm1 => g * (y + 1.0),
@@ -52,7 +52,7 @@ fn binary<'a>(
     g: Expr<'a>,
 ) -> Option<[Expr<'a>; 2]> {
     // A tie shares the gradient equally.
-    let unless = |loses: Expr<'a>| loses.select(0.0, a.eq(b).select(0.5 * g, g));
+    let unless = |loses: Expr<'a>| loses.if_else(0.0, a.eq(b).if_else(0.5 * g, g));
     Some(match op {
         Binary::Eq | Binary::Ne | Binary::Lt | Binary::Le => return None,
         Binary::Add => [g, g],
@@ -63,8 +63,8 @@ fn binary<'a>(
         Binary::Min => [unless(a.gt(b)), unless(a.lt(b))],
         Binary::Max => [unless(a.lt(b)), unless(a.gt(b))],
         Binary::Pow => [
-            b.eq(0.0).select(0.0, g * (b * a.pow(b - 1.0))),
-            (a.eq(0.0) * b.ge(0.0)).select(0.0, g * (y * a.log())),
+            b.eq(0.0).if_else(0.0, g * (b * a.pow(b - 1.0))),
+            (a.eq(0.0) * b.ge(0.0)).if_else(0.0, g * (y * a.log())),
         ],
     })
 }
@@ -77,7 +77,7 @@ impl Formula {
 
     fn derive(&self, input: usize) -> Option<Derivative> {
         let definition = &self.0;
-        let builder = FormulaBuilder::default();
+        let builder = FormulaBuilder::new();
         let mut reads = Vec::new();
         let mut read = |read| {
             reads.push(read);
@@ -141,7 +141,7 @@ fn operand_gradients<'a>(
             [a, b].into_iter().zip(parts.into_iter().flatten()).collect()
         }
         Term::Select(condition, a, b) => {
-            smallvec![(a, value(condition).select(g, 0.0)), (b, value(condition).select(0.0, g))]
+            smallvec![(a, value(condition).if_else(g, 0.0)), (b, value(condition).if_else(0.0, g))]
         }
         Term::Input(_) | Term::Scalar(_) | Term::Literal(_) => smallvec![],
         Term::FloorDiv(..) | Term::Uniform { .. } => smallvec![],

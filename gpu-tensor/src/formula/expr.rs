@@ -7,7 +7,7 @@ use super::{Term, TermId};
 use crate::backend::program::{Binary, Unary};
 
 /// Hands out the operands of a [`Formula`](super::Formula) while it is being defined.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct FormulaBuilder {
     pub(super) terms: RefCell<Vec<Term>>,
     pub(super) inputs: Cell<usize>,
@@ -15,6 +15,10 @@ pub struct FormulaBuilder {
 }
 
 impl FormulaBuilder {
+    pub(super) fn new() -> Self {
+        Self { terms: RefCell::default(), inputs: Cell::new(0), scalars: Cell::new(0) }
+    }
+
     /// An element of each of the next `N` tensors.
     pub fn inputs<const N: usize>(&self) -> [Expr<'_>; N] {
         let first = self.inputs.replace(self.inputs.get() + N);
@@ -39,8 +43,8 @@ impl FormulaBuilder {
     }
 }
 
-/// One element's value inside a [`Formula`](super::Formula). Arithmetic operators work on two of
-/// them, or on one and an `f64`.
+/// One element's value inside a [`Formula`](super::Formula). The other side of an operator or
+/// a method, an `impl IntoExpr`, is another of them or an `f64`.
 #[derive(Clone, Copy, Debug)]
 pub struct Expr<'a> {
     pub(super) builder: &'a FormulaBuilder,
@@ -126,9 +130,9 @@ impl<'a> Expr<'a> {
         /// The remainder, with the sign of `other`.
         remainder => Rem,
         /// The smaller, or NaN if either is.
-        min => Min,
+        minimum => Min,
         /// The larger, or NaN if either is.
-        max => Max,
+        maximum => Max,
         /// 1 if equal, else 0.
         eq => Eq,
         /// 1 if not equal, else 0.
@@ -156,7 +160,7 @@ impl<'a> Expr<'a> {
 
     /// `then` where this is not zero, else `otherwise`. Both are computed, so the gradient is NaN
     /// if that of the side not taken is infinite.
-    pub fn select(self, then: impl IntoExpr<'a>, otherwise: impl IntoExpr<'a>) -> Self {
+    pub fn if_else(self, then: impl IntoExpr<'a>, otherwise: impl IntoExpr<'a>) -> Self {
         let (then, otherwise) = (then.into_expr(self.builder), otherwise.into_expr(self.builder));
         self.builder.push(Term::Select(self.id, then.id, otherwise.id))
     }

@@ -105,7 +105,7 @@ impl Formula {
     /// Traces `define`, which asks the builder for inputs and scalars, and returns the outputs.
     /// Tracing and deriving take time, so keep a formula that is used often.
     pub fn new(define: impl for<'a> FnOnce(&'a FormulaBuilder) -> Vec<Expr<'a>>) -> Self {
-        let builder = FormulaBuilder::default();
+        let builder = FormulaBuilder::new();
         let outputs = define(&builder).iter().map(|expr| expr.id).collect();
         Self::pruned(builder.terms.take(), outputs, builder.inputs.get(), builder.scalars.get())
     }

@@ -142,7 +142,7 @@ impl Measured<Saved> {
 }
 
 fn median<'a>(a: Expr<'a>, b: Expr<'a>, c: Expr<'a>) -> Expr<'a> {
-    a.min(b).max(a.max(b).min(c))
+    a.minimum(b).maximum(a.maximum(b).minimum(c))
 }
 
 /// What is left of `v` without its parts along a constant and along `unit`, the normalised input,
@@ -209,7 +209,7 @@ impl Groups {
         let [sum, squares] = sums(about_median, &[x, &a, &b, &c], &self.folded)?;
 
         fn variance<'a>(sum: Expr<'a>, squares: Expr<'a>, share: Expr<'a>) -> Expr<'a> {
-            ((squares - sum * (sum * share)) * share).max(0.0)
+            ((squares - sum * (sum * share)) * share).maximum(0.0)
         }
         formula!(|sum, squares, a, b, c; share, epsilon| [
             median(a, b, c) + sum * share,

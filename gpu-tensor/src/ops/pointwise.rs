@@ -91,7 +91,7 @@ impl Tensor {
         softplus: |x| {
             // `relu` and `abs` would each have a kink at 0, where this has none.
             let above = x.gt(0.0);
-            above.select(x, 0.0) + above.select(-x, x).exp().log1p()
+            above.if_else(x, 0.0) + above.if_else(-x, x).exp().log1p()
         };
     }
 
@@ -106,9 +106,9 @@ impl Tensor {
 
     binary! { Wanted::default();
         /// The smaller of each pair, or NaN if either is.
-        minimum: |a, b| a.min(b);
+        minimum: |a, b| a.minimum(b);
         /// The larger of each pair, or NaN if either is.
-        maximum: |a, b| a.max(b);
+        maximum: |a, b| a.maximum(b);
     }
 
     binary! { BOOL;
@@ -202,7 +202,7 @@ impl Tensor {
     pub fn clamp(&self, min: impl Into<Scalar>, max: impl Into<Scalar>) -> Result<Self> {
         let (min, max) = (min.into(), max.into());
         ensure!(min.to_f64() <= max.to_f64(), "clamp", "the range from {min} to {max} is empty");
-        formula!(|x; min, max| x.lt(min).select(min, x.gt(max).select(max, x))).map(
+        formula!(|x; min, max| x.lt(min).if_else(min, x.gt(max).if_else(max, x))).map(
             "clamp",
             &[self],
             &[min, max],
@@ -214,7 +214,7 @@ impl Tensor {
     pub fn lerp(&self, end: &Self, weight: impl Operand) -> Result<Self> {
         fn between<'a>(start: Expr<'a>, end: Expr<'a>, weight: Expr<'a>) -> Expr<'a> {
             let span = end - start;
-            weight.lt(0.5).select(start + weight * span, end - (1.0 - weight) * span)
+            weight.lt(0.5).if_else(start + weight * span, end - (1.0 - weight) * span)
         }
         match weight.resolve()? {
             Resolved::Tensor(weight) => {
@@ -238,16 +238,16 @@ impl Tensor {
         );
         match (&then.resolve()?, &otherwise.resolve()?) {
             (Resolved::Tensor(a), Resolved::Tensor(b)) => {
-                formula!(|c, a, b| c.select(a, b)).map(name, &[self, a, b], &[])
+                formula!(|c, a, b| c.if_else(a, b)).map(name, &[self, a, b], &[])
             }
             (Resolved::Tensor(a), Resolved::Scalar(b)) => {
-                formula!(|c, a; b| c.select(a, b)).map(name, &[self, a], &[*b])
+                formula!(|c, a; b| c.if_else(a, b)).map(name, &[self, a], &[*b])
             }
             (Resolved::Scalar(a), Resolved::Tensor(b)) => {
-                formula!(|c, b; a| c.select(a, b)).map(name, &[self, b], &[*a])
+                formula!(|c, b; a| c.if_else(a, b)).map(name, &[self, b], &[*a])
             }
             (Resolved::Scalar(a), Resolved::Scalar(b)) => {
-                formula!(|c; a, b| c.select(a, b)).map(name, &[self], &[*a, *b])
+                formula!(|c; a, b| c.if_else(a, b)).map(name, &[self], &[*a, *b])
             }
         }
     }

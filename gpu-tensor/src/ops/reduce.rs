@@ -124,7 +124,7 @@ impl Tensor {
             .map(|(&size, &folded)| if folded { size } else { 1 })
             .collect();
         let places = Self::arange(folded.count(self.shape()), self.device())?.reshape(&sizes)?;
-        let place_if_wins = formula!(|wins, place; never| wins.select(place, never));
+        let place_if_wins = formula!(|wins, place; never| wins.if_else(place, never));
         Ok(place_if_wins
             .fold(name, Fold::Min, &[&wins, &places], &[i64::MAX.into()], &folded)?
             .swap_remove(0))

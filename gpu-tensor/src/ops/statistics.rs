@@ -75,13 +75,13 @@ impl Tensor {
     /// The square root, with a gradient of zero at zero.
     #[track_caller]
     fn root(&self, name: &'static str) -> Result<Self> {
-        formula!(|x| x.select(x.select(x, 1.0).sqrt(), 0.0)).map(name, &[self], &[])
+        formula!(|x| x.if_else(x.if_else(x, 1.0).sqrt(), 0.0)).map(name, &[self], &[])
     }
 
     /// A power, with a gradient of zero at zero.
     fn power(&self, name: &'static str, exponent: f64) -> Result<Self> {
         let scalars = [exponent, 0f64.powf(exponent)].map(Scalar::from);
-        formula!(|x; p, at_zero| x.select(x.select(x, 1.0).pow(p), at_zero)).map(
+        formula!(|x; p, at_zero| x.if_else(x.if_else(x, 1.0).pow(p), at_zero)).map(
             name,
             &[self],
             &scalars,

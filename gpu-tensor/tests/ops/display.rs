@@ -49,3 +49,10 @@ fn a_read_that_fails_shows_its_error() -> Result<()> {
     assert!(text.starts_with("<index_select at "), "{text}");
     Ok(())
 }
+
+#[test]
+fn a_precision_prints_as_it_parses() {
+    for name in ["f32", "tf32", "bf16"] {
+        assert_eq!(name.parse::<gpu_tensor::Precision>().unwrap().to_string(), name);
+    }
+}

@@ -28,7 +28,7 @@ fn forward_step(masked: bool) -> Formula {
         let mut h = output * c.tanh();
         if masked {
             let [active, h_before] = f.inputs();
-            (h, c) = (active.select(h, h_before), active.select(c, c_before));
+            (h, c) = (active.if_else(h, h_before), active.if_else(c, c_before));
         }
         vec![h, c, input, forget, cell, output]
     })
@@ -40,7 +40,7 @@ fn backward_step(masked: bool) -> Formula {
     Formula::new(|f| {
         let ([input, forget, cell, output], [c, c_before]) = (f.inputs(), f.inputs());
         let ([d_output, d_carried, d_c], [carries]) = (f.inputs(), f.scalars());
-        let d_h = d_output + carries.select(d_carried, 0.0);
+        let d_h = d_output + carries.if_else(d_carried, 0.0);
         let squashed = c.tanh();
         let d_inner = d_c + d_h * output * (1.0 - squashed * squashed);
         let mut results = vec![
@@ -52,9 +52,9 @@ fn backward_step(masked: bool) -> Formula {
         ];
         if masked {
             let [active] = f.inputs();
-            results[..4].iter_mut().for_each(|d_gate| *d_gate = active.select(*d_gate, 0.0));
-            results[4] = active.select(results[4], d_c);
-            results.push(active.select(0.0, d_h));
+            results[..4].iter_mut().for_each(|d_gate| *d_gate = active.if_else(*d_gate, 0.0));
+            results[4] = active.if_else(results[4], d_c);
+            results.push(active.if_else(0.0, d_h));
         }
         results
     })

@@ -86,7 +86,9 @@ fn role(name: &str) -> String {
     let bare = key.split(['(', '[']).next().unwrap_or_default().trim_end();
     // `p[0]` and `p[1]` are states.
     let has_unit = key[bare.len()..].contains(|c: char| c.is_alphabetic() || "%-".contains(c));
-    if has_unit && ["u", "p", "t", "time"].contains(&bare) { bare.to_owned() } else { key }
+    // With a unit, `id (A)` or `step (mm)` is a measurement.
+    let has_meaning = ["u", "p", "t", "date", "time", "datetime", "timestamp"].contains(&bare);
+    if has_unit && has_meaning { bare.to_owned() } else { key }
 }
 
 #[derive(Clone, Copy, PartialEq)]

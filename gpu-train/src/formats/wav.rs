@@ -13,8 +13,11 @@ use crate::error::{Error, Result};
 /// The sample rates that are taken, in hertz.
 pub const RATES: RangeInclusive<u32> = 1_000..=768_000;
 
-/// What ffmpeg, SoX and arecord give as the length when they cannot go back to fill it in.
-const OPEN_ENDED: [usize; 4] = [0xffff_ffff, 0x7fff_ffff, 0x7fff_f000, 0x8000_0000];
+/// Whether this is what ffmpeg, SoX or arecord give as the length when they cannot go back to fill
+/// it in. SoX rounds its own down to whole frames.
+fn is_open_ended(length: usize) -> bool {
+    matches!(length, 0x7ffe_0000..=0x8000_0000 | 0xffff_ffff)
+}
 
 /// A WAV file whose header has been checked.
 pub struct Wav<'a> {
@@ -39,7 +42,7 @@ impl<'a> Wav<'a> {
             let length = u32::from_le_bytes([a, b, c, d]) as usize;
             match (name, body.get(..length)) {
                 (b"data", Some(data)) => return Self::new(format, data),
-                (b"data", None) if OPEN_ENDED.contains(&length) => return Self::new(format, body),
+                (b"data", None) if is_open_ended(length) => return Self::new(format, body),
                 (b"data", None) => refuse!(
                     "its header claims {length} bytes of sound, and it holds {}: it is cut short",
                     body.len()

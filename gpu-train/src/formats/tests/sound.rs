@@ -54,10 +54,14 @@ fn distance(a: &[f32], b: &[f32]) -> f32 {
 
 #[test]
 fn every_encoding_gives_the_same_samples() {
-    let mut piped = wav(1, 8, 1, false, &[128, 192, 0, 96]);
-    let length = piped.len() - 8;
-    piped[length..length + 4].fill(0xff);
-    for bytes in every_encoding().into_iter().chain([piped]) {
+    // The last is SoX's for frames of 6 bytes.
+    let piped = [u32::MAX, 0x8000_0000, 0x7fff_f000, 0x7fff_effc].map(|length| {
+        let mut piped = wav(1, 8, 1, false, &[128, 192, 0, 96]);
+        let at = piped.len() - 8;
+        piped[at..at + 4].copy_from_slice(&length.to_le_bytes());
+        piped
+    });
+    for bytes in every_encoding().into_iter().chain(piped) {
         let wav = Wav::parse(&bytes).unwrap();
         assert_eq!((wav.rate, wav.mono().unwrap()), (8000, SAMPLES.to_vec()));
     }

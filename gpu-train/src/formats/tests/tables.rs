@@ -70,6 +70,13 @@ fn a_counter_is_left_out_and_a_temperature_is_not() {
 }
 
 #[test]
+fn a_clock_with_a_unit_is_left_out_and_a_current_is_not() {
+    let table = read("Timestamp (ms),u,p,id (A)\n1700000000100,0,0,2\n1700000000200,0,0,3\n");
+    assert_eq!(table.names, ["id (A)"]);
+    assert_eq!(table.ignored, ["Timestamp (ms)"]);
+}
+
+#[test]
 fn a_bad_table_is_refused_with_its_place_and_cause() {
     let folder = tempfile::tempdir().unwrap();
     let texts = [

@@ -19,7 +19,7 @@ pub enum Earlier {
     Refuse,
     /// Carry on from its checkpoint.
     Resume,
-    /// Start again. Its checkpoint stays until the new run saves one.
+    /// Start again. Its checkpoint stays until the new run saves one, after its first step.
     Overwrite,
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use gpu_tensor::{DType, DeviceKind, Parameter, Role, Tensor, no_grad};
 use serde_json::Value;
 
-use super::folder::Folder;
+use super::folder::{Earlier, Folder};
 use super::progress::Progress;
 use super::{History, Step, Trainer};
 use crate::checkpoint::Checkpoint;
@@ -155,7 +155,9 @@ impl<'a> Session<'a> {
                 Some(every) => done.is_multiple_of(every),
                 None => self.saved_at.elapsed() >= SAVE_EVERY,
             };
-            if is_save_due {
+            // Else a resume after a kill would carry on the run that was to be replaced.
+            let replaces = matches!(self.trainer.folder, Some((_, Earlier::Overwrite)));
+            if is_save_due || replaces && done == 1 {
                 self.save()?;
             }
             if done.is_multiple_of(self.trainer.validate_every) && done < self.trainer.steps {

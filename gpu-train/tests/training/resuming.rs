@@ -152,6 +152,42 @@ fn ctrl_c_saves_and_a_second_run_is_kept_out_until_then() {
 }
 
 #[test]
+fn a_run_that_overwrites_and_is_killed_resumes_as_itself() {
+    let workspace = Workspace::new();
+    workspace.json(&format!("{DYNAMICS} --steps 3 --out run"));
+    let train = format!("{DYNAMICS} --seed 1 --decay-steps 10000000");
+    let mut child =
+        start(&workspace, &format!("{train} --out run --overwrite --save-every 99999999"));
+    let lines = || fs::read_to_string(workspace.path("run/metrics.jsonl")).unwrap().lines().count();
+    while lines() < 100 && child.try_wait().unwrap().is_none() {
+        sleep(Duration::from_millis(1));
+    }
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let [resumed, whole] = ["--out run --resume", ""]
+        .map(|flags| workspace.json(&format!("{train} --steps 10 {flags}")));
+    assert_eq!(resumed["checksum"], whole["checksum"]);
+}
+
+#[test]
+fn ctrl_c_leaves_a_report_of_a_run_with_no_folder() {
+    let workspace = Workspace::new();
+    let child = start(&workspace, &format!("{DYNAMICS} --steps 10000000 --report memory.html"));
+    let page = || fs::read_to_string(workspace.path("memory.html"));
+    let began = Instant::now();
+    while page().is_err() {
+        assert!(began.elapsed().as_secs() < 120, "the run never began");
+        sleep(Duration::from_millis(1));
+    }
+    let signal = format!("kill -INT {}", child.id());
+    assert!(Command::new("sh").args(["-c", &signal]).status().unwrap().success());
+    let outcome = Outcome::from(child.wait_with_output().unwrap());
+    outcome.assert_fails(1, "which were not saved");
+    let steps = outcome.errors.split("stopped after ").nth(1).unwrap().split(' ').next().unwrap();
+    assert!(page().unwrap().contains(&format!("\"steps\":{steps}")));
+}
+
+#[test]
 fn a_write_that_fails_leaves_the_last_checkpoint() {
     let workspace = Workspace::new();
     let train = format!("train {} --device cpu --out run --resume", RECIPES[0]);

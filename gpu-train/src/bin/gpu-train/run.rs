@@ -114,6 +114,10 @@ impl<'a> Run<'a> {
             let name = data.file_name().unwrap_or(data.as_os_str());
             trainer = trainer.report(path, format!("Training on {}", name.display()));
         }
+        if self.options.is_some() {
+            // If signals cannot be caught, they end the process, which the last checkpoint survives.
+            trainer = trainer.stop_on(&Interrupt::on_signals().unwrap_or_default());
+        }
         let Some(options @ Options { out: Some(folder), .. }) = self.options else {
             return trainer;
         };
@@ -125,7 +129,6 @@ impl<'a> Run<'a> {
         if let Some(steps) = options.save_every {
             trainer = trainer.save_every(steps);
         }
-        // If signals cannot be caught, they end the process, which the last checkpoint survives.
-        trainer.folder(folder, earlier).stop_on(&Interrupt::on_signals().unwrap_or_default())
+        trainer.folder(folder, earlier)
     }
 }

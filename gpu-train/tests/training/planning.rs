@@ -65,6 +65,16 @@ fn a_plan_counts_the_context_of_a_card_and_finds_the_largest_batch() {
 }
 
 #[test]
+fn the_largest_batch_is_one_that_the_flag_takes() {
+    let workspace = Workspace::new();
+    std::fs::write(workspace.path("long.txt"), "abc".repeat(400_000)).unwrap();
+    let text = "text --data long.txt --length 1 --hidden 2";
+    let batch = &workspace.json(&format!("plan {text} --card 80GiB"))["largest_batch"];
+    assert_eq!(*batch, 1 << 20);
+    workspace.json(&format!("train {text} --device dry-run --steps 1 --batch {batch}"));
+}
+
+#[test]
 fn out_of_memory_it_saves_and_names_a_budget_and_a_batch_that_fit() {
     let workspace = Workspace::new();
     let train = "train audio --data tones.wav --channels 8 --layers 3 --length 128 --device cpu";

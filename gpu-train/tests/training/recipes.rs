@@ -32,6 +32,8 @@ fn text_is_sampled_from_its_checkpoint() {
     workspace.run("sample run --device cpu --count 60 --out more.txt");
     assert_eq!(fs::read_to_string(workspace.path("more.txt")).unwrap(), trained["sample"]);
     workspace.run("sample run --out run/checkpoint.safetensors").assert_fails(2, "itself");
+    workspace.run("sample run --device dry-run --out more.txt").assert_fails(2, "a dry run");
+    assert_eq!(fs::read_to_string(workspace.path("more.txt")).unwrap(), trained["sample"]);
     workspace.run("sample bars").assert_fails(2, "checkpoint.safetensors: cannot read it");
 }
 

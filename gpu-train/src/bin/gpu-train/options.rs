@@ -11,6 +11,7 @@ use gpu_train::{Error, Rank, Result};
 use crate::say;
 
 const MAX_STEPS: u64 = 100_000_000;
+pub const MAX_BATCH: usize = 1 << 20;
 
 /// Where a run happens, and what it shows. None of this changes what is learned.
 #[derive(Args)]
@@ -72,7 +73,7 @@ pub struct Settings {
     pub steps: Option<usize>,
 
     /// Examples in a batch. Among several ranks, each takes this many
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(1 << 20))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = up_to(MAX_BATCH as u64))]
     pub batch: usize,
 
     /// Batches whose gradients are averaged for each update

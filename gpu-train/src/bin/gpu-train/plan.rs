@@ -7,7 +7,7 @@ use gpu_train::{Error, Fit, Peak, Planner, Rank, Result};
 use serde_json::{Map, json};
 
 use crate::job::Job;
-use crate::options::{parsed, up_to};
+use crate::options::{MAX_BATCH, parsed, up_to};
 use crate::recipes::Recipe;
 
 /// Where the budgets that are compared lie, from the smallest to the peak.
@@ -57,7 +57,7 @@ pub fn run<R: Recipe>(matches: &ArgMatches) -> Result<String> {
         budgets.extend(planner.fit(ByteSize(smallest.budget.0 + (gap as f64 * rung) as usize))?);
     }
     let verdict = limit.map(|limit| -> Result<_> {
-        let largest_batch = planner.largest_batch(limit, job.input.largest_batch)?;
+        let largest_batch = planner.largest_batch(limit, job.input.largest_batch.min(MAX_BATCH))?;
         Ok(Verdict { limit, fit: planner.fit(limit)?, largest_batch })
     });
     let plan = Plan { peak, budgets, verdict: verdict.transpose()? };

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use clap::Args;
 use gpu_nn::Module;
-use gpu_tensor::{Device, Generator, Tensor, no_grad};
+use gpu_tensor::{Device, DeviceKind, Generator, Tensor, no_grad};
 use gpu_train::formats::{write_png_grid, write_wav};
 use gpu_train::{Checkpoint, Error, Result, State};
 
@@ -83,6 +83,9 @@ pub fn run(options: &Options) -> Result<String> {
         return Err(Error::Usage("--out is the checkpoint itself".into()));
     }
     let device = options.hardware.open(options.hardware.builder())?;
+    if device.kind() == DeviceKind::DryRun {
+        return Err(Error::Usage("a dry run computes nothing, so it has nothing to draw".into()));
+    }
     let (generator, Options { count, temperature, .. }) = (Generator::new(options.seed), options);
     let request =
         Request { checkpoint, device, generator, count: *count, temperature: *temperature };

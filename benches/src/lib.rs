@@ -21,5 +21,6 @@ pub use workloads::Workload;
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
 #[doc = include_str!("../../docs/memory.md")]
+#[doc = include_str!("../../docs/parallel.md")]
 #[doc = include_str!("../../docs/pytorch.md")]
 struct Manual;

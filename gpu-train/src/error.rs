@@ -53,7 +53,7 @@ pub enum Error {
     #[error("a worker of the loader failed: {0}")]
     Worker(String),
 
-    /// Another rank of a [`Group`](crate::Group) has stopped, cannot be reached, or disagrees.
+    /// Another rank of a [`ProcessGroup`](crate::ProcessGroup) has stopped, cannot be reached, or disagrees.
     #[error("{0}")]
     Ranks(String),
 

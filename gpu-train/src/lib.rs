@@ -49,7 +49,7 @@ pub use checksum::{Checksum, checksum};
 pub use data::{Dataset, Loader, Position, Sampler};
 pub use error::{Error, Result};
 pub use interrupt::Interrupt;
-pub use parallel::{Group, Rank};
+pub use parallel::{ProcessGroup, Rank};
 pub use plan::{Advice, Fit, Peak, Planner};
 pub use report::MemoryReport;
 pub use trainer::{Earlier, History, Metrics, Step, Trainer};

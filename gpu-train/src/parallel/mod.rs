@@ -28,7 +28,7 @@ pub use rank::Rank;
 
 /// Gradients are joined up to this size to be sent. A larger one goes alone, in its own memory.
 const BUCKET_BYTES: usize = 8 << 20;
-/// The numbers in each message of [`Group::agree`]. They are all of one size, so ranks that have
+/// The numbers in each message of [`ProcessGroup::agree`]. They are all of one size, so ranks that have
 /// fallen out of step find that out, where NCCL would hang.
 const MESSAGE: usize = 256;
 
@@ -40,7 +40,7 @@ const MESSAGE: usize = 256;
 /// ```
 /// use gpu_nn::{Linear, Module, Sgd, mse_loss};
 /// use gpu_tensor::{DType, Tensor};
-/// use gpu_train::{Group, Loader, Rank, Sampler, State};
+/// use gpu_train::{ProcessGroup, Loader, Rank, Sampler, State};
 ///
 /// # let folder = tempfile::tempdir()?;
 /// # let train = |rank: Rank| -> gpu_train::Result<Vec<f32>> {
@@ -49,7 +49,7 @@ const MESSAGE: usize = 256;
 /// let rank = Rank::from_env()?;
 /// let device = rank.device()?.open()?;
 /// # */
-/// let group = Group::join(rank, &device, &folder)?;
+/// let group = ProcessGroup::join(rank, &device, &folder)?;
 ///
 /// let x = Tensor::randn(&[100, 3], DType::F32, &device)?.detach()?;
 /// let mut loader = Loader::on_device([x.clone(), x], Sampler::batches_of(8))?;
@@ -70,7 +70,7 @@ const MESSAGE: usize = 256;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone)]
-pub struct Group(Arc<Shared>);
+pub struct ProcessGroup(Arc<Shared>);
 
 struct Shared {
     rank: Rank,
@@ -81,7 +81,7 @@ struct Shared {
     seed: AtomicU64,
 }
 
-impl Group {
+impl ProcessGroup {
     /// Waits up to two minutes for the other ranks, which must all see `folder`.
     ///
     /// GPUs are linked by NCCL. Ranks on the CPU pass files instead, which is slow and meant for
@@ -155,7 +155,7 @@ impl Group {
         self.agree("the update that they are making", layout(&parameters), &mut holders)?;
         let held = parameters.into_iter().zip(holders).filter(|&(_, holders)| holders > 0.0);
         let held: Vec<_> = held.map(|(parameter, _)| parameter).collect();
-        let averaged = attribute(Purpose::Gradients, "Group::average", || {
+        let averaged = attribute(Purpose::Gradients, "ProcessGroup::average", || {
             buckets(&held).try_for_each(|bucket| self.average_bucket(&mut gradients, bucket))
         });
         averaged.inspect_err(|error| self.leave(error)).map(|()| gradients)
@@ -249,9 +249,9 @@ impl Group {
     }
 }
 
-impl fmt::Debug for Group {
+impl fmt::Debug for ProcessGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Group({})", self.rank())
+        write!(f, "ProcessGroup({})", self.rank())
     }
 }
 

@@ -15,7 +15,7 @@ use crate::checkpoint::State;
 use crate::data::Loader;
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
-use crate::parallel::Group;
+use crate::parallel::ProcessGroup;
 pub use folder::Earlier;
 use session::Session;
 use step::Rules;
@@ -48,7 +48,7 @@ pub struct History {
 #[must_use = "nothing is trained until it is run"]
 pub struct Trainer<'a> {
     device: Device,
-    group: Group,
+    group: ProcessGroup,
     state: State,
     steps: usize,
     rules: Rules,
@@ -68,7 +68,7 @@ impl<'a> Trainer<'a> {
     pub fn new(device: &Device, state: State, steps: usize) -> Self {
         Self {
             device: device.clone(),
-            group: Group::alone(device),
+            group: ProcessGroup::alone(device),
             state: state.generator("device", device.generator()),
             steps,
             rules: Rules { accumulate: 1, max_norm: None },
@@ -129,7 +129,7 @@ impl<'a> Trainer<'a> {
     /// loader, averages each update's gradients, and takes rank 0's buffers after each step. Only
     /// rank 0 shows progress and writes files. If any rank fails, the others stop.
     /// Where rank 0 returns [`Error::Stopped`], they return the bare cause.
-    pub fn parallel(self, group: &Group) -> Self {
+    pub fn parallel(self, group: &ProcessGroup) -> Self {
         Self { group: group.clone(), ..self }
     }
 

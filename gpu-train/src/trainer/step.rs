@@ -5,7 +5,7 @@ use gpu_tensor::{Backward, Gradients, Tensor};
 
 use crate::data::Loader;
 use crate::error::Result;
-use crate::parallel::Group;
+use crate::parallel::ProcessGroup;
 
 /// How every update is made.
 #[derive(Clone, Copy)]
@@ -19,7 +19,7 @@ pub struct Step<'a, B> {
     pub(super) index: usize,
     pub(super) rate_share: f64,
     pub(super) rules: Rules,
-    pub(super) group: &'a Group,
+    pub(super) group: &'a ProcessGroup,
     pub(super) loader: &'a mut Loader<B>,
     pub(super) recorded: Vec<(String, Tensor)>,
 }
@@ -41,7 +41,7 @@ impl<B: Send + 'static> Step<'_, B> {
     }
 
     /// [`Loader::batch_weight`], for an update that you make yourself among several ranks. Such a one
-    /// must also [average](Group::average) its gradients.
+    /// must also [average](ProcessGroup::average) its gradients.
     pub fn batch_weight(&self) -> f64 {
         self.loader.batch_weight()
     }

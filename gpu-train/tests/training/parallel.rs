@@ -7,7 +7,8 @@ use cuda_sys::stand_in;
 use gpu_nn::{BatchNorm1d, Dropout, Linear, Module, Sequential, Sgd, mse_loss};
 use gpu_tensor::{DType, Device, Gradients, Parameter, Tensor};
 use gpu_train::{
-    Checkpoint, Earlier, Group, History, Interrupt, Loader, Rank, Result, Sampler, State, Trainer,
+    Checkpoint, Earlier, History, Interrupt, Loader, ProcessGroup, Rank, Result, Sampler, State,
+    Trainer,
 };
 use tempfile::tempdir;
 
@@ -44,7 +45,7 @@ impl Job {
     /// Trains on 25 examples, and gives the weights and buffers. Each rank starts from its own.
     fn run(self, rank: Rank, folder: &Path) -> Result<(Vec<f32>, History)> {
         let device = Device::cpu().threads(1).seed(rank.index() as u64).open()?;
-        let group = Group::join(rank, &device, folder)?;
+        let group = ProcessGroup::join(rank, &device, folder)?;
         let mut model = Sequential::new().then(Linear::new(2, 6, &device)?);
         if self.is_noisy {
             model = model.then(BatchNorm1d::new(6, &device)?).then(Dropout::new(0.5)?);
@@ -136,7 +137,7 @@ fn gradients_that_some_ranks_lack_count_as_zero_and_buckets_stay_small() {
     let folder = tempdir().unwrap();
     on_ranks(2, |rank| -> Result<()> {
         let device = Device::cpu().threads(1).open()?;
-        let group = Group::join(rank, &device, &folder)?;
+        let group = ProcessGroup::join(rank, &device, &folder)?;
         let (own, large) = (rank.index() as f64 + 1.0, 1 << 20);
         let kinds = [(3, DType::F64), (3, DType::Bf16), (3, DType::F32), (3, DType::F32)];
         let kinds =
@@ -170,7 +171,7 @@ fn each_rank_draws_its_own_numbers() {
     let folder = tempdir().unwrap();
     let draws = on_ranks(3, |rank| {
         let device = Device::cpu().threads(1).open().unwrap();
-        let group = Group::join(rank, &device, &folder).unwrap();
+        let group = ProcessGroup::join(rank, &device, &folder).unwrap();
         group.broadcast(&State::new()).unwrap();
         [0, 1].map(|step| {
             group.seed_step(step);
@@ -223,7 +224,7 @@ fn nccl_averages_in_place_and_its_failure_is_an_error() {
         let folder = tempdir().unwrap();
         let average = |rank: Rank| -> Result<Vec<f32>> {
             let device = Device::cuda(rank.index() % 2).open()?;
-            let group = Group::join(rank, &device, &folder)?;
+            let group = ProcessGroup::join(rank, &device, &folder)?;
             group.broadcast(&State::new())?;
             // The stand-in driver runs no kernel, so the parameter is made elsewhere.
             let weight = Parameter::new(Tensor::zeros(&[2], DType::F32, &Device::cpu().open()?)?)?;

@@ -91,3 +91,9 @@ fn out_of_memory_it_saves_and_names_a_budget_and_a_batch_that_fit() {
     workspace.json(&format!("{train} --batch 32 --steps 4 --budget {}", budget.replace(' ', "")));
     workspace.json(&format!("{train} --batch {batch} --steps 6 --budget 2MiB"));
 }
+
+#[test]
+fn a_plan_says_where_a_report_comes_from() {
+    let outcome = Workspace::new().run(&format!("plan {} --report memory.html", RECIPES[4]));
+    outcome.assert_fails(2, "train --device dry-run");
+}

@@ -101,3 +101,12 @@ fn dynamics_recovers_a_sparse_system_by_default() {
     fs::write(workspace.path("short.csv"), "u,p,x\n1,2,3\n4,5,6\n").unwrap();
     workspace.run("train dynamics --data short.csv").assert_fails(2, "needs 11 rows, and has 2");
 }
+
+#[test]
+fn a_very_short_schedule_still_falls() {
+    let workspace = Workspace::new();
+    workspace.json(&format!("train {} --decay-steps 10 --out run {CPU}", RECIPES[4]));
+    let metrics = std::fs::read_to_string(workspace.path("run/metrics.jsonl")).unwrap();
+    let last: serde_json::Value = serde_json::from_str(metrics.lines().nth(9).unwrap()).unwrap();
+    assert!(last["rate_share"].as_f64().unwrap() < 0.1, "{last}");
+}

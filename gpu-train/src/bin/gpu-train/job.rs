@@ -3,7 +3,7 @@
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command};
 use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, OutOfMemory};
-use gpu_train::{Checkpoint, Error, Group, Planner, Rank, Result};
+use gpu_train::{Checkpoint, Error, Planner, ProcessGroup, Rank, Result};
 
 use crate::options::{Options, Settings, parsed};
 use crate::recipes::{Input, Recipe};
@@ -101,7 +101,7 @@ impl<R: Recipe> Job<R> {
 
     pub fn planner(&self, device: DeviceBuilder) -> Planner<'_> {
         Planner::new(self.configure(device), self.settings.batch, |device, batch| {
-            let group = Group::join(self.rank, device, "")?;
+            let group = ProcessGroup::join(self.rank, device, "")?;
             let run = Run::rehearsal(device, &group, &self.settings, batch);
             self.recipe.train(&self.input.data, &run).map(drop)
         })
@@ -121,7 +121,7 @@ impl<R: Recipe> Job<R> {
             note("there is no --out, so nothing will be saved");
         }
         let metadata = [(RECIPE, R::NAME), (FLAGS, &self.flags), (DATA, &self.input.fingerprint)];
-        let group = Group::join(self.rank, &device, out.clone().unwrap_or_default())?;
+        let group = ProcessGroup::join(self.rank, &device, out.clone().unwrap_or_default())?;
         let run = Run::new(&device, &group, &self.settings, &self.options, &metadata);
         let outcome = self.recipe.train(&self.input.data, &run).map_err(|error| {
             group.leave(&error);

@@ -42,6 +42,10 @@ struct Verdict {
 pub fn run<R: Recipe>(matches: &ArgMatches) -> Result<String> {
     let Options { card, ranks } = parsed(matches)?;
     let job = Job::<R>::new(matches, Rank::new(0, ranks)?)?;
+    if job.options.report.is_some() {
+        let advice = "for a --report with no GPU, use `train --device dry-run`";
+        return Err(Error::Usage(advice.into()));
+    }
     let room = card.map(|card| ByteSize(card.0.saturating_sub(Planner::CARD_OVERHEAD.0)));
     let limit = match (job.options.hardware.budget, room) {
         (None, room) => room,

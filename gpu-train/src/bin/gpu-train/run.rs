@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use gpu_tensor::{DType, Device, DeviceKind, Tensor};
-use gpu_train::{Earlier, Group, Interrupt, Loader, Result, Sampler, State, Trainer, schedule};
+use gpu_train::{
+    Earlier, Interrupt, Loader, ProcessGroup, Result, Sampler, State, Trainer, schedule,
+};
 
 use crate::options::{Options, Settings};
 
@@ -13,7 +15,7 @@ const REHEARSED_STEPS: usize = 3;
 
 pub struct Run<'a> {
     pub device: &'a Device,
-    group: &'a Group,
+    group: &'a ProcessGroup,
     pub settings: &'a Settings,
     pub batch: usize,
     /// A rehearsal has none. It is a run cut down to what decides its memory.
@@ -24,7 +26,7 @@ pub struct Run<'a> {
 impl<'a> Run<'a> {
     pub fn new(
         device: &'a Device,
-        group: &'a Group,
+        group: &'a ProcessGroup,
         settings: &'a Settings,
         options: &'a Options,
         metadata: &'a [(&'a str, &'a str)],
@@ -34,7 +36,7 @@ impl<'a> Run<'a> {
 
     pub fn rehearsal(
         device: &'a Device,
-        group: &'a Group,
+        group: &'a ProcessGroup,
         settings: &'a Settings,
         batch: usize,
     ) -> Self {
@@ -103,7 +105,7 @@ impl<'a> Run<'a> {
             self.metadata.iter().fold(state, |state, &(key, text)| state.metadata(key, text));
         let every = self.options.and_then(|options| options.validate_every).unwrap_or(0);
         let mut trainer = Trainer::new(self.device, state, self.repeats(steps))
-            .schedule(schedule::cosine(WARM_UP_STEPS, end))
+            .schedule(schedule::cosine(WARM_UP_STEPS.min(end / 2), end))
             .accumulate(accumulate)
             .parallel(self.group)
             .validate(every, validate);

@@ -14,6 +14,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub enum Error {
     /// No usable copy of a library was found.
     #[error("found no usable {library}; tried:\n  {}", .tried.join("\n  "))]
+    #[non_exhaustive]
     MissingLibrary {
         /// What was sought.
         library: String,
@@ -22,6 +23,7 @@ pub enum Error {
     },
     /// A library lacks a function.
     #[error("{} has no function {symbol}", .path.display())]
+    #[non_exhaustive]
     MissingSymbol {
         /// The function's name.
         symbol: &'static str,
@@ -33,6 +35,7 @@ pub enum Error {
         "the NVIDIA driver is too old: it supports CUDA {}.{}, and {needed}.0 is needed",
         .found.0, .found.1
     )]
+    #[non_exhaustive]
     OldDriver {
         /// The newest CUDA version that the driver supports.
         found: (u32, u32),
@@ -45,6 +48,7 @@ pub enum Error {
         .driver.display(),
         .visible.as_ref().map(|v| format!(" with CUDA_VISIBLE_DEVICES={v:?}")).unwrap_or_default()
     )]
+    #[non_exhaustive]
     MissingDevice {
         /// The card that was asked for.
         ordinal: usize,
@@ -60,6 +64,7 @@ pub enum Error {
         "{call} failed with error {code}: {message}{}",
         if self.is_sticky() { "; the GPU context is lost and the process needs a restart" } else { "" }
     )]
+    #[non_exhaustive]
     Driver {
         /// The function's name.
         call: &'static str,
@@ -70,6 +75,7 @@ pub enum Error {
     },
     /// A call to NVRTC, cuBLASLt, cuDNN or NCCL failed.
     #[error("{call} failed with status {code}: {message}")]
+    #[non_exhaustive]
     Library {
         /// The function's name.
         call: &'static str,
@@ -80,6 +86,7 @@ pub enum Error {
     },
     /// A kernel did not compile.
     #[error("compiling for sm_{arch} failed:\n{log}")]
+    #[non_exhaustive]
     Compile {
         /// The target architecture.
         arch: u32,

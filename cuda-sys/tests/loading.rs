@@ -102,8 +102,7 @@ fn a_missing_symbol_is_an_error_that_names_it_and_the_file() {
         child.env("CUDA_SYS_DRIVER", root.join("partial.so"));
     };
     stand_in::run_with(prepare, |driver| {
-        let path = driver.folder().join("partial.so");
-        let expected = Error::MissingSymbol { symbol: "cuMemSetAccess", path };
-        assert_eq!(Context::new(0).unwrap_err(), expected);
+        let Err(Error::MissingSymbol { symbol, path, .. }) = Context::new(0) else { panic!() };
+        assert_eq!((symbol, path), ("cuMemSetAccess", driver.folder().join("partial.so")));
     });
 }

@@ -23,6 +23,7 @@ pub enum Error {
             _ => "the device is too full to repack it below",
         }
     )]
+    #[non_exhaustive]
     BudgetTooSmall {
         /// The arena's name.
         arena: String,
@@ -36,6 +37,7 @@ pub enum Error {
 
     /// A read or a write went past the end of its block.
     #[error("{bytes} bytes at offset {offset} do not fit in a block of {len} bytes")]
+    #[non_exhaustive]
     OutOfBounds {
         /// Where the access began.
         offset: usize,
@@ -47,6 +49,7 @@ pub enum Error {
 
     /// Something wrote outside a block.
     #[error("guard bytes were overwritten on {arena}:{}", list(overruns))]
+    #[non_exhaustive]
     GuardsOverwritten {
         /// The arena's name.
         arena: String,
@@ -56,6 +59,7 @@ pub enum Error {
 
     /// [`check_guards`](crate::Arena::check_guards) was called on an arena that has none.
     #[error("{arena} has no guard bytes to check: open it with `guard_bytes(true)`")]
+    #[non_exhaustive]
     NoGuards {
         /// The arena's name.
         arena: String,
@@ -63,6 +67,7 @@ pub enum Error {
 
     /// The operating system refused a call.
     #[error("cannot {action}: {reason}")]
+    #[non_exhaustive]
     System {
         /// What the arena was doing.
         action: &'static str,
@@ -77,6 +82,7 @@ pub enum Error {
 
     /// While the arena was shrinking, a page that held blocks could not be replaced.
     #[error("blocks were lost while the arena was shrinking, and it must be reopened: {reason}")]
+    #[non_exhaustive]
     Lost {
         /// What went wrong.
         reason: String,

@@ -35,5 +35,5 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         adam.step(loss.backward()?)?;
         report.end_step(Some(loss.item()?));
     }
-    Ok(report.write("memory.html".as_ref())?)
+    Ok(report.write("memory.html")?)
 }

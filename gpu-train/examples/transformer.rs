@@ -136,7 +136,7 @@ fn run() -> Result<(), Box<dyn std::error::Error>> {
     let [file, folder] = &arguments[..] else {
         return Err("usage: transformer TEXT_FILE RUN_FOLDER".into());
     };
-    let corpus @ (vocabulary, text) = &Vocabulary::encode(&Text::read(file.as_ref())?.contents);
+    let corpus @ (vocabulary, text) = &Vocabulary::encode(&Text::read(file)?.contents);
     if text.len() <= CONTEXT {
         return Err(format!("{}: it needs over {CONTEXT} characters", file.display()).into());
     }

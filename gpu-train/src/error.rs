@@ -1,5 +1,6 @@
 //! What can end a run.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 
 use gpu_tensor::OutOfMemory;
@@ -10,7 +11,7 @@ use crate::plan::Advice;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a run could not start, or could not go on.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// The options do not make sense together.
@@ -57,6 +58,10 @@ pub enum Error {
     #[error("{0}")]
     Ranks(String),
 
+    /// The system would not let signals be caught.
+    #[error("cannot catch signals: {0}")]
+    Signals(String),
+
     /// The run was asked to stop, as by Ctrl-C.
     #[error("interrupted")]
     Interrupted,
@@ -91,10 +96,17 @@ pub enum Error {
     Tensor(#[from] gpu_tensor::Error),
 }
 
+// `main` and `unwrap` print errors with `Debug`, and the message is what a person needs there.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
 impl Error {
     /// An [`Error::Data`].
-    pub fn data(path: &Path, reason: impl ToString) -> Self {
-        Self::Data { path: path.to_owned(), reason: reason.to_string() }
+    pub fn data(path: impl AsRef<Path>, reason: impl ToString) -> Self {
+        Self::Data { path: path.as_ref().into(), reason: reason.to_string() }
     }
 
     pub(crate) fn write(path: &Path, reason: impl ToString) -> Self {
@@ -115,11 +127,16 @@ impl Error {
         }
     }
 
+    /// Whether running out of memory is the cause.
+    pub fn is_out_of_memory(&self) -> bool {
+        self.out_of_memory().is_some()
+    }
+
     /// What a program should exit with: 2 for bad usage or input, 3 for out of memory, else 1.
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::Usage(_) | Self::Data { .. } => 2,
-            _ if self.out_of_memory().is_some() => 3,
+            _ if self.is_out_of_memory() => 3,
             _ => 1,
         }
     }

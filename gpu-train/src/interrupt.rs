@@ -9,6 +9,8 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 
+use crate::error::{Error, Result};
+
 /// Programs such as `timeout` send one signal twice, to the process and then to its group.
 const ECHO: Duration = Duration::from_secs(1);
 
@@ -25,7 +27,11 @@ impl Interrupt {
 
     /// One that Ctrl-C or `SIGTERM` raises from now on. Either signal, over a second after the first,
     /// ends the process at once.
-    pub fn on_signals() -> io::Result<Self> {
+    pub fn on_signals() -> Result<Self> {
+        Self::listen().map_err(|error| Error::Signals(error.to_string()))
+    }
+
+    fn listen() -> io::Result<Self> {
         let (mut signals, interrupt) = (Signals::new([SIGINT, SIGTERM])?, Self::new());
         let raised = interrupt.clone();
         thread::Builder::new().name("signals".into()).spawn(move || {

@@ -40,7 +40,8 @@ impl Audio {
 
     /// Reads a WAV file, or all `.wav` files in and below a folder, and resamples them to `rate`.
     /// With no `rate`, it is the one at which most of the playing time was saved.
-    pub fn read(path: &Path, rate: Option<u32>) -> Result<Self> {
+    pub fn read(path: impl AsRef<Path>, rate: Option<u32>) -> Result<Self> {
+        let path = path.as_ref();
         if let Some(rate) = rate.filter(|rate| !RATES.contains(rate)) {
             let (least, most) = RATES.into_inner();
             return Err(Error::Usage(format!("a rate of {rate} Hz is not from {least} to {most}")));

@@ -16,6 +16,7 @@ use crate::error::{Error, Result};
 /// # Ok::<(), gpu_train::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Budget {
     /// So many bytes.
     Size(ByteSize),

@@ -51,7 +51,8 @@ impl Images {
     pub const MAX_SIZE: ByteSize = ByteSize(1 << 30);
 
     /// Reads an IDX file of images, gzipped or not, or the training images in a folder.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         let file =
             if path.is_dir() { Folder::open(path)?.need(TRAIN, "images")? } else { path.into() };
         let ([count, height, width], pixels) =
@@ -62,7 +63,8 @@ impl Images {
 
 impl LabelledImages {
     /// Reads an IDX file of images and one of as many labels, gzipped or not.
-    pub fn read(images: &Path, labels: &Path) -> Result<Self> {
+    pub fn read(images: impl AsRef<Path>, labels: impl AsRef<Path>) -> Result<Self> {
+        let (images, labels) = (images.as_ref(), labels.as_ref());
         let read = Images::read(images)?;
         let labels =
             files::parse(labels, Images::MAX_SIZE, |bytes| match decode(bytes, "labels")? {
@@ -82,7 +84,8 @@ impl LabelledImages {
 impl ImageSet {
     /// Finds the files in or below `folder` by the words in their names: `train`, or `t10k` or
     /// `test`; `images` or `labels`; and `idx` or `ubyte`.
-    pub fn read(folder: &Path) -> Result<Self> {
+    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
         if folder.is_file() {
             return Err(Error::data(
                 folder,

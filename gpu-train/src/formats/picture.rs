@@ -12,7 +12,13 @@ const GAP_GREY: u8 = 64;
 /// Writes grey images as a PNG grid that is about as wide as it is high.
 ///
 /// `pixels` is `[count, height, width]`, from 0 for black to 1 for white. Others are clipped.
-pub fn write_png_grid(path: &Path, pixels: &[f32], height: usize, width: usize) -> Result<()> {
+pub fn write_png_grid(
+    path: impl AsRef<Path>,
+    pixels: &[f32],
+    height: usize,
+    width: usize,
+) -> Result<()> {
+    let path = path.as_ref();
     let area = height.saturating_mul(width);
     if pixels.is_empty() || !pixels.len().is_multiple_of(area) {
         let len = pixels.len();

@@ -24,7 +24,8 @@ impl Text {
 
     /// Reads a file in the encoding that its byte order mark names; without one, as UTF-8 if it is
     /// that, else as Windows-1252. An empty, binary, damaged or oversized file is an error.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         files::parse(path, Self::MAX_SIZE, Self::decode)
     }
 

@@ -30,7 +30,8 @@ impl Trajectory {
 
     /// Reads a CSV whose header names `u`, `p` and the states, or a NumPy `.npy` array with its
     /// columns in that order. The contents tell which it is. There must be two rows and one state.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         files::parse(path, Self::MAX_SIZE, Self::decode)
     }
 

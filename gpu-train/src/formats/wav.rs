@@ -115,7 +115,8 @@ fn high_bytes<const N: usize>(bytes: &[u8]) -> [u8; N] {
 }
 
 /// Writes samples from -1 to 1 as a mono 16-bit WAV file. Louder ones are clipped.
-pub fn write_wav(path: &Path, samples: &[f32], rate: u32) -> Result<()> {
+pub fn write_wav(path: impl AsRef<Path>, samples: &[f32], rate: u32) -> Result<()> {
+    let path = path.as_ref();
     let encode = || -> Result<_, Box<dyn std::error::Error>> {
         if !RATES.contains(&rate) {
             return Err(format!("{rate} Hz is not a sample rate").into());

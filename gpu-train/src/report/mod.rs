@@ -64,7 +64,8 @@ impl MemoryReport {
     }
 
     /// Writes the page for all that has happened so far, also in a step that failed.
-    pub fn write(&mut self, path: &Path) -> Result<()> {
+    pub fn write(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        let path = path.as_ref();
         files::write(path, self.page().as_bytes())
     }
 

@@ -68,7 +68,7 @@ impl Workspace {
         fs::write(workspace.path("verse.txt"), verse()).unwrap();
         fs::write(workspace.path("system.csv"), trajectory()).unwrap();
         let tone = |t: usize| 0.4 * (TAU * (t % 23) as f32 / 23.0).sin();
-        write_wav(&workspace.path("tones.wav"), &(0..6000).map(tone).collect::<Vec<_>>(), 8000)
+        write_wav(workspace.path("tones.wav"), &(0..6000).map(tone).collect::<Vec<_>>(), 8000)
             .unwrap();
         fs::create_dir(workspace.path("bars")).unwrap();
         for (part, count) in [("train", 100), ("t10k", 40)] {

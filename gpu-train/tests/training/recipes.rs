@@ -45,7 +45,7 @@ fn audio_learns_a_tone_and_carries_it_on() {
     assert!(report["held_out_loss"].as_f64() < report["table_loss"].as_f64(), "{report}");
 
     assert_eq!(workspace.run("sample run --device cpu --count 300 --temperature 0.01").status, 0);
-    let sound = Audio::read(&workspace.path("run/sample.wav"), None).unwrap();
+    let sound = Audio::read(workspace.path("run/sample.wav"), None).unwrap();
     let samples = &sound.clips[0].samples;
     assert_eq!((sound.rate, samples.len()), (8000, 300));
     assert!(samples[200..223] == samples[223..246] && samples[200..].iter().any(|&x| x > 0.3));
@@ -105,7 +105,7 @@ fn dynamics_recovers_a_sparse_system_by_default() {
 #[test]
 fn a_very_short_schedule_still_falls() {
     let workspace = Workspace::new();
-    workspace.json(&format!("train {} --decay-steps 10 --out run {CPU}", RECIPES[4]));
+    workspace.json(&format!("train {} --decay-steps 10 {CPU}", RECIPES[4]));
     let metrics = std::fs::read_to_string(workspace.path("run/metrics.jsonl")).unwrap();
     let last: serde_json::Value = serde_json::from_str(metrics.lines().nth(9).unwrap()).unwrap();
     assert!(last["rate_share"].as_f64().unwrap() < 0.1, "{last}");

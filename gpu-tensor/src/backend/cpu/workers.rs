@@ -4,12 +4,13 @@
 //! not depend on the piece that it falls in. Costs are in rough elements touched by a simple
 //! vectorised operation, and only decide how many threads are worth waking.
 
+use std::any::Any;
 use std::ops::Range;
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::error::{Result, ensure};
@@ -75,8 +76,7 @@ impl Workers {
     /// The pool and how many threads to use, unless the caller should work alone.
     fn team(&self, len: usize, cost: usize) -> Option<(&ThreadPool, usize)> {
         let threads = self.threads.min(len).min(len.saturating_mul(cost) / COST_PER_THREAD);
-        // A rayon worker that waits runs other jobs, and one of them may want the device's lock,
-        // which this thread holds.
+        // On a rayon worker, the program is already spreading its own work over the cores.
         if threads < 2 || rayon::current_thread_index().is_some() {
             return None;
         }
@@ -100,19 +100,47 @@ fn share<P>(
     run_on(pool, threads, &|| std::iter::from_fn(next).for_each(&work));
 }
 
+/// Work that helpers may join while it is open.
+struct Offer {
+    /// A helper holds a read lock while it works.
+    work: RwLock<Option<&'static (dyn Fn() + Sync)>>,
+    panic: Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Offer {
+    fn take_up(&self) {
+        if let Some(work) = *self.work.read()
+            && let Err(panic) = catch_unwind(AssertUnwindSafe(work))
+        {
+            *self.panic.lock() = Some(panic);
+        }
+    }
+
+    /// Waits for those that are working, and turns away any that come later.
+    fn close(&self) {
+        let started = Instant::now();
+        while self.work.is_locked() && started.elapsed() < POLL {
+            std::hint::spin_loop();
+        }
+        *self.work.write() = None;
+    }
+}
+
+/// Unlike a scope, this does not wait for helpers that have not started, which on a busy machine
+/// would cost every loop a turn of the scheduler.
 fn run_on(pool: &ThreadPool, threads: usize, work: &(dyn Fn() + Sync)) {
-    let busy = AtomicUsize::new(threads - 1);
-    pool.in_place_scope(|scope| {
-        for _ in 1..threads {
-            scope.spawn(|_| {
-                work();
-                busy.fetch_sub(1, Ordering::Relaxed);
-            });
-        }
-        work();
-        let finished = Instant::now();
-        while busy.load(Ordering::Relaxed) > 0 && finished.elapsed() < POLL {
-            std::thread::yield_now();
-        }
-    });
+    // SAFETY: only the lifetime changes. The reference is used only under the lock, and `close` takes
+    // it back before this returns. Nothing unwinds before that: `take_up` catches panics.
+    let work =
+        unsafe { std::mem::transmute::<&(dyn Fn() + Sync), &'static (dyn Fn() + Sync)>(work) };
+    let offer = Arc::new(Offer { work: RwLock::new(Some(work)), panic: Mutex::new(None) });
+    for _ in 1..threads {
+        let offer = Arc::clone(&offer);
+        pool.spawn(move || offer.take_up());
+    }
+    offer.take_up();
+    offer.close();
+    if let Some(panic) = offer.panic.lock().take() {
+        resume_unwind(panic);
+    }
 }

@@ -84,8 +84,8 @@ fn a_folder_comes_at_the_rate_of_most_of_its_sound() {
     save(folder, "notes.txt", "not sound");
     save(folder, "more/._b.wav", "not sound");
     std::os::unix::fs::symlink(folder, folder.join("more/loop")).unwrap();
-    write_wav(&folder.join("z.wav"), &tone(440.0, 8000, 1600), 8000).unwrap();
-    write_wav(&folder.join("more/B.WAV"), &tone(440.0, 44_100, 4410), 44_100).unwrap();
+    write_wav(folder.join("z.wav"), &tone(440.0, 8000, 1600), 8000).unwrap();
+    write_wav(folder.join("more/B.WAV"), &tone(440.0, 44_100, 4410), 44_100).unwrap();
 
     let Audio { rate, clips } = Audio::read(folder, None).unwrap();
     assert_eq!((rate, clips.len(), clips[1].saved_rate), (8000, 2, 44_100));

@@ -42,8 +42,8 @@ def text(x: float, y: float, words: str, style: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {style}>{escape(words)}</text>'
 
 
-def bar(x: float, y: float, width: float, colour: str) -> str:
-    return f'<rect x="{x}" y="{y}" width="{width:.1f}" height="16" rx="2" fill="{colour}"/>'
+def bar(x: float, y: float, width: float, colour: str, height: int = 16) -> str:
+    return f'<rect x="{x}" y="{y}" width="{width:.1f}" height="{height}" rx="2" fill="{colour}"/>'
 
 
 def chart(rows: list[Result], setting: str) -> Iterator[str]:
@@ -64,9 +64,8 @@ def chart(rows: list[Result], setting: str) -> Iterator[str]:
         yield text(SPEED_AT - 12, y + 13, row.label, 'text-anchor="end"')
         yield bar(SPEED_AT, y, row.speed * unit, OURS)
         yield text(SPEED_AT + max(row.speed, 1) * unit + 8, y + 13, f"{row.speed:.2f}×")
-        sizes = [(row.their_mib, THEIRS), (row.our_mib, OURS)]
-        for mib, colour in sorted(sizes, reverse=True):
-            yield bar(MEMORY_AT, y, mib * scale, colour)
+        yield bar(MEMORY_AT, y, row.our_mib * scale, OURS, 10)
+        yield bar(MEMORY_AT, y + 11, row.their_mib * scale, THEIRS, 6)
         words = f"{row.our_mib:,.0f} / {row.their_mib:,.0f}"
         yield text(MEMORY_AT + 0.75 * PANEL + 8, y + 13, words)
     yield f'<path d="M{SPEED_AT + unit:.1f} {TOP - 5}V{bottom - 5}" stroke="{INK}"/>'

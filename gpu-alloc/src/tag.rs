@@ -38,6 +38,7 @@ impl fmt::Display for Purpose {
 
 /// A block's purpose and call site. Prints as `src/main.rs:14 (Linear::new)`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub struct Tag {
     /// What the block is for.
     pub purpose: Purpose,
@@ -53,6 +54,12 @@ impl Tag {
     #[inline]
     pub const fn here(purpose: Purpose) -> Self {
         Self { purpose, site: Location::caller(), label: "" }
+    }
+
+    /// This tag with another purpose.
+    #[must_use]
+    pub const fn with_purpose(self, purpose: Purpose) -> Self {
+        Self { purpose, ..self }
     }
 
     /// This tag with another label.

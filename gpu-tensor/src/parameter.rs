@@ -81,7 +81,7 @@ impl Parameter {
         } else {
             Purpose::Parameters
         };
-        let tag = Tag { purpose, ..scope::tag("Parameter::new") };
+        let tag = scope::tag("Parameter::new").with_purpose(purpose);
         let value = own_storage(value, tag)?;
         let state = Mutex::new(State { value, version: 0, rounded: None });
         let parameter =

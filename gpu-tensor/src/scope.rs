@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::panic::Location;
 
 use gpu_alloc::{Purpose, Tag};
 
@@ -47,7 +46,7 @@ pub(crate) fn tag(name: &'static str) -> Tag {
 
 #[track_caller]
 pub(crate) fn tag_for(purpose: Purpose, name: &'static str) -> Tag {
-    current().tag.unwrap_or(Tag { purpose, site: Location::caller(), label: name })
+    current().tag.unwrap_or(Tag::here(purpose).with_label(name))
 }
 
 /// Makes the call `name` answer for the ops that it is built from, until the guard drops.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use gpu_alloc::{Purpose, Tag};
+use gpu_alloc::Purpose;
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
@@ -150,7 +150,7 @@ fn step_back(node: &Arc<Node>, totals: &mut Totals, scope: Scope) -> Result<()> 
     let state = node.state.read();
     let State::Op(body) = &*state else { return Err(released(node)) };
     let device = &body.lease.device;
-    let tag = Some(Tag { purpose: Purpose::Gradients, ..node.tag });
+    let tag = Some(node.tag.with_purpose(Purpose::Gradients));
     let _scope = scope::enter(Scope {
         tag,
         full_precision: scope.full_precision || body.full_precision,

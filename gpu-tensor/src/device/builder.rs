@@ -163,7 +163,7 @@ impl DeviceBuilder {
         };
         let allocates_as = if self.like_cpu { DeviceKind::Cpu } else { kind };
         let workspace_bytes = if allocates_as == DeviceKind::Cpu { 0 } else { WORKSPACE_BYTES };
-        let tag = Tag { label: "Device::open", ..Tag::here(Purpose::Workspace) };
+        let tag = Tag::here(Purpose::Workspace).with_label("Device::open");
         let workspace = arena.allocate(workspace_bytes, tag)?;
         Ok(Device(Arc::new(Shared {
             kind,

@@ -189,7 +189,7 @@ impl Engine {
         };
         let scratch = match scratch_bytes {
             0 => None,
-            bytes => Some(self.allocate(bytes, Tag { purpose: Purpose::Workspace, ..tag })?),
+            bytes => Some(self.allocate(bytes, tag.with_purpose(Purpose::Workspace))?),
         };
         // A rebuild would report again what the first run has.
         let checks = checks.filter(|_| self.recipes[id].pending);

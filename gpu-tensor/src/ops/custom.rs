@@ -103,7 +103,7 @@ impl CustomKernel {
         let inputs = inputs.iter().map(|input| input.widened()?.contiguous());
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
 
-        let tag = gpu_alloc::Tag { label: name, ..scope::tag(name) };
+        let tag = scope::tag(name).with_label(name);
         let kernel = Kernel::new(move |launch| {
             let (inputs, outputs, scratch) = (launch.inputs, launch.outputs, launch.scratch);
             let (cpu, cuda) = (cpu.as_deref(), cuda.as_deref());

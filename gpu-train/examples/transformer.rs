@@ -106,6 +106,11 @@ impl Transformer {
     }
 }
 
+fn tokenize(text: &str) -> Result<(Vocabulary, Vec<i32>), Error> {
+    let vocabulary = Vocabulary::of(text);
+    vocabulary.encode(text).map(|tokens| (vocabulary, tokens))
+}
+
 /// Trains a new model on every passage of `text`, in a trainer that `configure` may add to.
 fn train(
     (vocabulary, text): &(Vocabulary, Vec<i32>),
@@ -136,7 +141,7 @@ fn run() -> Result<(), Box<dyn std::error::Error>> {
     let [file, folder] = &arguments[..] else {
         return Err("usage: transformer TEXT_FILE RUN_FOLDER".into());
     };
-    let corpus @ (vocabulary, text) = &Vocabulary::encode(&Text::read(file)?.contents);
+    let corpus @ (vocabulary, text) = &tokenize(&Text::read(file)?.contents)?;
     if text.len() <= CONTEXT {
         return Err(format!("{}: it needs over {CONTEXT} characters", file.display()).into());
     }
@@ -160,8 +165,7 @@ fn run() -> Result<(), Box<dyn std::error::Error>> {
     for _ in 0..400 {
         tokens.push(model.sample(&tokens, &device)?);
     }
-    let characters = tokens.iter().map(|&token| vocabulary.characters()[token as usize]);
-    println!("{}", String::from_iter(characters));
+    println!("{}", vocabulary.decode(&tokens)?);
     Ok(())
 }
 
@@ -179,7 +183,7 @@ mod tests {
     use super::*;
 
     fn corpus() -> (Vocabulary, Vec<i32>) {
-        Vocabulary::encode(&"abacad".repeat(20))
+        tokenize(&"abacad".repeat(20)).unwrap()
     }
 
     /// What follows an `a` depends on the character before it, so this takes attention.

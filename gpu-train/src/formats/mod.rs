@@ -16,14 +16,16 @@ mod resample;
 mod tests;
 mod text;
 mod trajectory;
+mod vocabulary;
 mod wav;
 
 pub use audio::{Audio, Clip};
 pub use budget::Budget;
 pub use idx::{ImageSet, Images, LabelledImages};
 pub use picture::write_png_grid;
-pub use text::{Text, Vocabulary};
+pub use text::Text;
 pub use trajectory::Trajectory;
+pub use vocabulary::Vocabulary;
 pub use wav::write_wav;
 
 /// What a parser gives: the error says what is wrong, and its caller adds the file's name.

@@ -1,4 +1,4 @@
-//! Text files as people save them, and their characters as tokens.
+//! Text files as people save them.
 
 use std::path::Path;
 
@@ -67,27 +67,6 @@ fn is_mostly_utf8(bytes: &[u8]) -> bool {
     good >= bad
 }
 
-/// The distinct characters of a text, numbered in their order in Unicode.
-#[derive(Clone, Debug)]
-pub struct Vocabulary(Vec<char>);
-
-impl Vocabulary {
-    /// The vocabulary of `text`, and the token of each of its characters.
-    pub fn encode(text: &str) -> (Self, Vec<i32>) {
-        let mut token_of = vec![None; char::MAX as usize + 1];
-        text.chars().for_each(|c| token_of[c as usize] = Some(0));
-        let characters: Vec<char> =
-            (char::MIN..=char::MAX).filter(|&c| token_of[c as usize].is_some()).collect();
-        characters.iter().zip(0..).for_each(|(&c, token)| token_of[c as usize] = Some(token));
-        (Self(characters), text.chars().filter_map(|c| token_of[c as usize]).collect())
-    }
-
-    /// The character of each token.
-    pub fn characters(&self) -> &[char] {
-        &self.0
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -130,14 +109,5 @@ mod tests {
             let message = Text::decode(bytes).unwrap_err();
             assert!(message.contains(cause), "{message}");
         }
-    }
-
-    #[test]
-    fn tokens_number_the_characters_in_order() {
-        let (vocabulary, tokens) = Vocabulary::encode("b😀ab");
-        assert_eq!(
-            (vocabulary.characters(), &tokens[..]),
-            (&['a', 'b', '😀'][..], &[1, 2, 0, 1][..])
-        );
     }
 }

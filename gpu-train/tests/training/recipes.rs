@@ -86,6 +86,22 @@ fn classify_tells_rows_from_columns_with_or_without_test_files() {
 }
 
 #[test]
+fn classify_takes_tiny_images_if_batchnorm_gets_two_values() {
+    let workspace = Workspace::new();
+    fs::create_dir(workspace.path("tiny")).unwrap();
+    let labels = [0, 0, 8, 1, 0, 0, 0, 4, 0, 1, 0, 1];
+    fs::write(workspace.path("tiny/train-labels-idx1-ubyte"), labels).unwrap();
+    let train = |width: u8, batch: usize| {
+        let mut images = vec![0, 0, 8, 3, 0, 0, 0, 4, 0, 0, 0, 4, 0, 0, 0, width];
+        images.extend(0..16 * width);
+        fs::write(workspace.path("tiny/train-images-idx3-ubyte"), images).unwrap();
+        workspace.run(&format!("train classify --data tiny --device cpu --steps 1 --batch {batch}"))
+    };
+    train(4, 1).assert_fails(2, "need a --batch of 2 or more");
+    assert_eq!([train(4, 2).status, train(5, 1).status], [0, 0]);
+}
+
+#[test]
 fn dynamics_recovers_a_sparse_system_by_default() {
     let workspace = Workspace::new();
     let report = workspace.json(&format!("train dynamics --data system.csv {CPU}"));

@@ -6,9 +6,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use gpu_train::Checkpoint;
+use gpu_train::formats::{Audio, write_wav};
 use serde_json::Value;
 
-use crate::command::{Outcome, RECIPES, Workspace, noise, program};
+use crate::command::{Outcome, RECIPES, Workspace, noise, program, verse};
 
 const DYNAMICS: &str = "train dynamics --data system.csv --batch 64 --device cpu";
 
@@ -130,6 +131,29 @@ fn an_earlier_run_is_never_touched_unasked() {
     }
     workspace.json(&text.replace("cpu", "dry-run --overwrite --steps 1"));
     assert!(files() == before);
+}
+
+#[test]
+fn the_same_numbers_with_another_meaning_are_not_the_data_of_a_run() {
+    let workspace = Workspace::new();
+    let train = |recipe: usize, flags: &str| {
+        workspace.run(&format!("train {} --device cpu --out {recipe} {flags}", RECIPES[recipe]))
+    };
+    (0..4).for_each(|recipe| assert_eq!(train(recipe, "--steps 1").status, 0));
+
+    fs::write(workspace.path("verse.txt"), verse().replace('é', "è")).unwrap();
+    let sound = Audio::read(workspace.path("tones.wav"), None).unwrap();
+    write_wav(workspace.path("tones.wav"), &sound.clips[0].samples, 2 * sound.rate).unwrap();
+    for part in ["train", "t10k"] {
+        let path = workspace.path(&format!("bars/{part}-images-idx3-ubyte"));
+        let mut images = fs::read(&path).unwrap();
+        // The last bytes of the height and the width.
+        images.swap(11, 15);
+        fs::write(path, images).unwrap();
+    }
+    for recipe in 0..4 {
+        train(recipe, "--steps 2 --resume").assert_fails(2, "not the data of the run");
+    }
 }
 
 #[test]

@@ -178,7 +178,7 @@ impl Recipe for Audio {
         note(format_args!(
             "data: {all:.1} s at {rate} Hz in {files} files, {held_out:.1} s held out"
         ));
-        Ok(corpus.into_input(&levels))
+        Ok(corpus.into_input(&levels, &rate.to_le_bytes()))
     }
 
     fn train(&self, corpus: &Arc<Self::Data>, run: &Run<'_>) -> gpu_train::Result<Outcome> {

@@ -13,7 +13,7 @@ use gpu_tensor::{DType, Device, Result, Tensor};
 use gpu_train::formats::{ImageSet, Images, LabelledImages};
 use gpu_train::{Error, State};
 
-use super::{Input, Recipe, fingerprint, metrics, pick, upload};
+use super::{Input, Recipe, fingerprint, metrics, pick, shape_bytes, upload};
 use crate::note;
 use crate::options::up_to;
 use crate::outcome::Outcome;
@@ -101,12 +101,16 @@ impl Recipe for Classify {
 
     type Data = Split;
 
-    fn read(&self, path: &Path, _: usize) -> gpu_train::Result<Input<Split>> {
+    fn read(&self, path: &Path, batch: usize) -> gpu_train::Result<Input<Split>> {
         let set = ImageSet::read(path)?;
         let (Images { count, height, width, .. }, classes) = (&set.train.images, set.classes());
         let training = if set.test.is_some() { *count } else { count - count.div_ceil(10) };
         if training < 2 || classes < 2 {
             return Err(Error::data(path, "it needs two classes, and two images to train on"));
+        }
+        // The last BatchNorm sees a quarter of each side, and one value has no variance.
+        if batch == 1 && *height.max(width) <= 4 {
+            return Err(Error::Usage("images of 4 x 4 or less need a --batch of 2 or more".into()));
         }
         let tested = match &set.test {
             Some(test) => format!("{} to test", test.images.count),
@@ -115,7 +119,9 @@ impl Recipe for Classify {
         note(format_args!(
             "data: {count} images of {width} x {height} in {classes} classes, {tested}"
         ));
-        let fingerprint = fingerprint(&[&set.train.images.pixels, &set.train.labels]);
+        let LabelledImages { images, labels, .. } = &set.train;
+        let trained = &images.pixels[..training * height * width];
+        let fingerprint = fingerprint(&[trained, &labels[..training], &shape_bytes(images)]);
         let data = Arc::new(Split { set, classes, training });
         Ok(Input { data, largest_batch: training, fingerprint })
     }

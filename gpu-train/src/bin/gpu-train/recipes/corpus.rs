@@ -52,11 +52,11 @@ impl<T: Send + Sync + 'static> Corpus<T> {
         Ok(Self { training, held_out, length, about })
     }
 
-    /// `tokens` are those that it was made from.
-    pub fn into_input(self, tokens: &[i32]) -> Input<Self> {
+    /// `tokens` are those that it was made from, and `meaning` is whatever else the data is.
+    pub fn into_input(self, tokens: &[i32], meaning: &[u8]) -> Input<Self> {
         Input {
             largest_batch: self.starts().min(MAX_BATCH_TOKENS / self.length),
-            fingerprint: fingerprint(&[bytemuck::cast_slice(tokens)]),
+            fingerprint: fingerprint(&[bytemuck::cast_slice(tokens), meaning]),
             data: Arc::new(self),
         }
     }

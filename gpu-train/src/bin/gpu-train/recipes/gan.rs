@@ -12,7 +12,7 @@ use gpu_tensor::{Backward, DType, Device, Generator, Result, Tensor, no_grad};
 use gpu_train::formats::Images;
 use gpu_train::{Error, State};
 
-use super::{Input, Recipe, fingerprint, metrics, pick, upload};
+use super::{Input, Recipe, fingerprint, metrics, pick, shape_bytes, upload};
 use crate::note;
 use crate::options::up_to;
 use crate::outcome::Outcome;
@@ -133,7 +133,7 @@ impl Recipe for Gan {
         let images = Images::read(path)?;
         let Images { count, height, width, .. } = images;
         note(format_args!("data: {count} images of {width} x {height}"));
-        let fingerprint = fingerprint(&[&images.pixels]);
+        let fingerprint = fingerprint(&[&images.pixels, &shape_bytes(&images)]);
         Ok(Input { data: Arc::new(images), largest_batch: count, fingerprint })
     }
 

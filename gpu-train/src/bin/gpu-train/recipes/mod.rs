@@ -95,6 +95,11 @@ fn fingerprint(parts: &[&[u8]]) -> String {
     format!("{:016x}", hasher.digest())
 }
 
+/// For a [`fingerprint`], since the same pixels in rows of another width are other images.
+fn shape_bytes(&Images { height, width, .. }: &Images) -> Vec<u8> {
+    [height, width].map(|side| (side as u64).to_le_bytes()).concat()
+}
+
 fn metrics<const N: usize>(values: [(&str, f64); N]) -> Metrics {
     values.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }

@@ -101,14 +101,16 @@ impl Recipe for Text {
     fn read(&self, path: &Path, batch: usize) -> gpu_train::Result<Input<Self::Data>> {
         check_batch(batch, self.length)?;
         let formats::Text { contents, encoding, .. } = formats::Text::read(path)?;
-        let (vocabulary, tokens) = Vocabulary::encode(&contents);
+        let vocabulary = Vocabulary::of(&contents);
+        let tokens = vocabulary.encode(&contents)?;
+        let alphabet = String::from_iter(vocabulary.characters());
         let corpus = Corpus::new(path, "characters", &tokens, self.length, vocabulary)?;
         let (distinct, held_out) = (corpus.about.characters().len(), corpus.held_out.len());
         note(format_args!(
             "data: {} characters in {encoding}, {distinct} distinct, {held_out} held out",
             tokens.len()
         ));
-        Ok(corpus.into_input(&tokens))
+        Ok(corpus.into_input(&tokens, alphabet.as_bytes()))
     }
 
     fn train(&self, corpus: &Arc<Self::Data>, run: &Run<'_>) -> gpu_train::Result<Outcome> {

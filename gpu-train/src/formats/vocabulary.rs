@@ -30,10 +30,13 @@ impl Vocabulary {
 
     /// The token of each character of `text`. A character that has none is an error.
     pub fn encode(&self, text: &str) -> Result<Vec<i32>> {
+        // A table, since a search for each character would double the time to read a large text.
+        let mut token_of = vec![None; self.0.last().map_or(0, |&last| last as usize + 1)];
+        self.0.iter().zip(0..).for_each(|(&c, token)| token_of[c as usize] = Some(token));
         let mut tokens = Vec::with_capacity(text.chars().count());
         for c in text.chars() {
-            let unknown = |_| Error::Usage(format!("{c:?} is not in the vocabulary"));
-            tokens.push(self.0.binary_search(&c).map_err(unknown)? as i32);
+            let unknown = || Error::Usage(format!("{c:?} is not in the vocabulary"));
+            tokens.push(token_of.get(c as usize).copied().flatten().ok_or_else(unknown)?);
         }
         Ok(tokens)
     }

@@ -4,14 +4,13 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 
+use gpu_alloc::ALIGNMENT;
 use gpu_tensor::{ByteSize, Device, DeviceBuilder, Event, Purpose};
 
 use crate::error::{Error, Result};
 
 /// Searches end when they are within one part in this many.
 const TOLERANCE: usize = 50;
-/// What every block is rounded up to.
-const BLOCK: usize = 256;
 
 /// Dry-runs a program, with no GPU, to learn what memory it needs.
 ///
@@ -143,7 +142,7 @@ impl<'a> Planner<'a> {
 
     fn fit_batch(&self, budget: ByteSize, batch: usize) -> Result<Option<Fit>> {
         match self.run(self.device.clone().budget(budget), batch) {
-            Err(error) if error.out_of_memory().is_some() => Ok(None),
+            Err(error) if error.is_out_of_memory() => Ok(None),
             other => other.map(Some),
         }
     }
@@ -181,7 +180,7 @@ fn shares_on_reaching(peak: usize, events: Vec<Event>) -> BTreeMap<Purpose, usiz
             Event::Retagged { bytes, from, to } => (bytes, Some(from), Some(to)),
             _ => continue,
         };
-        let bytes = bytes.next_multiple_of(BLOCK);
+        let bytes = bytes.next_multiple_of(ALIGNMENT);
         if let Some(share) = from.and_then(|tag| shares.get_mut(&tag.purpose)) {
             *share = share.saturating_sub(bytes);
         }

@@ -223,5 +223,5 @@ impl Ledger {
 
 /// What a block counts against the budget.
 fn charge(bytes: usize) -> usize {
-    bytes.next_multiple_of(256)
+    bytes.next_multiple_of(gpu_alloc::ALIGNMENT)
 }

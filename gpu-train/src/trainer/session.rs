@@ -117,7 +117,7 @@ impl<'a> Session<'a> {
             Ok(()) => Ok(History { elapsed: self.started.elapsed(), ..self.history }),
             Err(cause)
                 if matches!(cause, Error::Interrupted | Error::Ranks(_))
-                    || cause.out_of_memory().is_some() =>
+                    || cause.is_out_of_memory() =>
             {
                 loader.seek(self.position);
                 if !self.is_torn {

@@ -11,7 +11,7 @@ use crate::error::{Error, Result, ensure};
 use crate::scope::no_grad;
 use crate::tensor::Tensor;
 
-/// One rank's end of an NCCL group. To train, use `gpu_train::Group`, which is built on it.
+/// One rank's end of an NCCL group. To train, use `gpu_train::ProcessGroup`, built on it.
 ///
 /// Every rank must make the same calls, with the same sizes. A call returns when it is done, and
 /// meanwhile asks `keep_waiting` ten times a second. A `false`, or a failure of NCCL, is an error

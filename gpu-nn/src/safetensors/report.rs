@@ -31,10 +31,10 @@ pub struct Misshapen {
     pub in_model: Vec<usize>,
 }
 
-/// A count of what was loaded, and then a line for each kind of thing that was not.
 /// Of each kind. A wrong prefix makes every entry differ, and a few show that as well as all.
 const NAMES_SHOWN: usize = 8;
 
+/// A count of what was loaded, and then a line for each kind of thing that was not.
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{} entries loaded", self.loaded.len())?;

@@ -277,10 +277,9 @@ impl Groups {
         let (h_sum, h_along) = (op.save(&h_sum), op.save(&h_along));
         op.finish(dx, move |flow| {
             if flow.is_recorded() {
-                let compose = |inputs: &[Tensor]| {
- self.composed_gradient(&inputs[0], &inputs[1].widened()?)
- };
-                return flow.add_by_composing(&inputs, |inputs| Ok(vec![compose(inputs)?]));
+                return flow.add_by_composing(&inputs, |inputs| {
+                    Ok(vec![self.composed_gradient(&inputs[0], &inputs[1].widened()?)?])
+                });
             }
             let (x, h, u) = (&flow.saved(&inputs[0])?, &flow.saved(&inputs[1])?, &flow.gradient()?);
             let (mean, scale) = (&flow.saved(&mean)?, &flow.saved(&scale)?);

@@ -21,10 +21,13 @@ struct Loaded {
 
 /// A kernel, which keeps its module loaded.
 #[derive(Clone, Debug)]
-pub struct Function {
+pub struct Function(Arc<Found>);
+
+#[derive(Debug)]
+struct Found {
     module: Module,
     raw: Shared<cu::CUfunction>,
-    name: Arc<str>,
+    name: Box<str>,
 }
 
 impl Module {
@@ -56,7 +59,8 @@ impl Module {
         // SAFETY: the module is loaded, and the result goes to a local.
         match unsafe { (api.cuModuleGetFunction)(&mut raw, self.0.raw.0, symbol.as_ptr()) } {
             cu::CUDA_SUCCESS => {
-                Ok(Function { module: self.clone(), raw: Shared(raw), name: name.into() })
+                let (module, raw, name) = (self.clone(), Shared(raw), name.into());
+                Ok(Function(Arc::new(Found { module, raw, name })))
             }
             status => Err(api.error("cuModuleGetFunction", status, name)),
         }
@@ -76,12 +80,12 @@ impl Drop for Loaded {
 impl Function {
     /// The name that it was found by.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.0.name
     }
 
     /// A number that no other loaded kernel has.
     pub fn id(&self) -> u64 {
-        self.raw.0.addr() as u64
+        self.raw().addr() as u64
     }
 
     /// Lets launches ask for this much dynamic shared memory, in place of the usual 48 KiB.
@@ -89,15 +93,15 @@ impl Function {
         let limit = cu::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         let bytes = i32::try_from(bytes).unwrap_or(i32::MAX);
         // SAFETY: the module is loaded.
-        unsafe { call!(self.context().enter()?, cuFuncSetAttribute(self.raw.0, limit, bytes)) }
+        unsafe { call!(self.context().enter()?, cuFuncSetAttribute(self.raw(), limit, bytes)) }
     }
 
     pub(crate) fn context(&self) -> &Context {
-        &self.module.0.context
+        &self.0.module.0.context
     }
 
     pub(crate) fn raw(&self) -> cu::CUfunction {
-        self.raw.0
+        self.0.raw.0
     }
 }
 

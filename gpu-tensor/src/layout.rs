@@ -1,11 +1,10 @@
 //! How a tensor's indices map to elements of its storage. Views are arithmetic on this alone.
 
-use smallvec::SmallVec;
-use tinyvec::{ArrayVec, TinyVec};
+use std::iter::zip;
 
-/// One number for each axis. Every op clones dozens, which with a `TinyVec` is a plain copy.
-pub(crate) type Dims = TinyVec<[usize; INLINE_RANK]>;
-const INLINE_RANK: usize = 4;
+use smallvec::SmallVec;
+
+pub(crate) use crate::dims::{Dims, dims, dims_by_axis};
 
 /// The most axes that a tensor can have.
 pub const MAX_RANK: usize = 8;
@@ -20,31 +19,21 @@ pub(crate) struct Layout {
     pub offset: usize,
 }
 
-/// Several times as fast as collecting.
-#[inline]
-pub(crate) fn dims_by_axis(rank: usize, mut number: impl FnMut(usize) -> usize) -> Dims {
-    if rank > INLINE_RANK {
-        return (0..rank).map(number).collect();
-    }
-    let numbers = std::array::from_fn(|axis| if axis < rank { number(axis) } else { 0 });
-    Dims::Inline(ArrayVec::from_array_len(numbers, rank))
-}
-
-#[inline]
-pub(crate) fn dims(numbers: &[usize]) -> Dims {
-    dims_by_axis(numbers.len(), |axis| numbers[axis])
-}
-
 impl Layout {
     /// Row-major, with no gaps.
     pub fn contiguous(shape: &[usize]) -> Self {
-        let mut strides = dims_by_axis(shape.len(), |_| 0);
+        let mut layout = Self { shape: dims(shape), strides: dims(shape), offset: 0 };
         let mut stride = 1;
-        for (axis, &size) in shape.iter().enumerate().rev() {
-            strides[axis] = stride;
-            stride *= size.max(1);
+        for size in layout.strides.iter_mut().rev() {
+            stride *= std::mem::replace(size, stride).max(1);
         }
-        Self { shape: dims(shape), strides, offset: 0 }
+        layout
+    }
+
+    /// One axis, with no gaps.
+    #[inline]
+    pub fn line(len: usize) -> Self {
+        Self { shape: dims(&[len]), strides: dims(&[1]), offset: 0 }
     }
 
     /// No gaps, with the axes nested as `order` lists them, outermost first.
@@ -63,11 +52,25 @@ impl Layout {
     }
 
     pub fn len(&self) -> usize {
-        self.shape.iter().product()
+        self.measure(|shape, _| shape.iter().product())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.shape.contains(&0)
+        self.measure(|shape, _| shape.contains(&0))
+    }
+
+    /// A function of the sizes and strides, which further axes of size 1 must not change.
+    #[inline(always)]
+    fn measure<T>(&self, measure: impl Fn(&[usize], &[usize]) -> T) -> T {
+        #[cold]
+        #[inline(never)]
+        fn in_a_loop<T>(layout: &Layout, measure: impl Fn(&[usize], &[usize]) -> T) -> T {
+            measure(&layout.shape, &layout.strides)
+        }
+        match (self.shape.padded(), self.strides.padded()) {
+            (Some(shape), Some(strides)) => measure(shape, strides),
+            _ => in_a_loop(self, measure),
+        }
     }
 
     /// Each axis's size and stride.
@@ -77,7 +80,9 @@ impl Layout {
 
     /// The number of elements, not counting those that broadcasting repeats.
     pub fn distinct_len(&self) -> usize {
-        self.axes().map(|(size, stride)| if stride == 0 { size.min(1) } else { size }).product()
+        let distinct =
+            |(&size, &stride): (&usize, &usize)| if stride == 0 { size.min(1) } else { size };
+        self.measure(|shape, strides| zip(shape, strides).map(distinct).product())
     }
 
     /// The distance from the first element to just past the last.
@@ -85,7 +90,8 @@ impl Layout {
         if self.is_empty() {
             return 0;
         }
-        1 + self.axes().map(|(size, stride)| (size - 1) * stride).sum::<usize>()
+        let reach = |(size, stride): (&usize, &usize)| (size - 1) * stride;
+        1 + self.measure(|shape, strides| zip(shape, strides).map(reach).sum::<usize>())
     }
 
     /// The offset of each element, in row-major order.
@@ -107,13 +113,15 @@ impl Layout {
     }
 
     pub fn is_contiguous(&self) -> bool {
-        let mut expected = 1;
-        self.is_empty()
-            || self.axes().rev().all(|(size, stride)| {
+        let is_dense = |shape: &[usize], strides: &[usize]| {
+            let mut expected = 1;
+            zip(shape, strides).rev().all(|(&size, &stride)| {
                 let matches = size == 1 || stride == expected;
                 expected *= size;
                 matches
             })
+        };
+        self.measure(is_dense) || self.is_empty()
     }
 
     /// Whether both name the same element at every index.
@@ -133,8 +141,8 @@ impl Layout {
         }
         let mut sorted: Dims = (0..self.rank()).filter(ordered).collect();
         sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
-        for (place, axis) in (0..self.rank()).filter(ordered).zip(sorted) {
-            order[place] = axis;
+        for (place, axis) in (0..self.rank()).filter(ordered).zip(&sorted) {
+            order[place] = *axis;
         }
         order
     }
@@ -181,6 +189,11 @@ impl Layout {
     }
 
     pub fn unsqueeze(&self, axis: usize) -> Self {
+        // Every matrix product comes this way.
+        if let (0, &[rows, columns], &[down, across]) = (axis, &*self.shape, &*self.strides) {
+            let (shape, strides) = (dims(&[1, rows, columns]), dims(&[rows * down, down, across]));
+            return Self { shape, strides, offset: self.offset };
+        }
         let with = |numbers: &[usize], new: usize| {
             dims_by_axis(numbers.len() + 1, |place| match place == axis {
                 true => new,

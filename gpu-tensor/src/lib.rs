@@ -20,6 +20,7 @@ mod autograd;
 mod backend;
 mod collective;
 mod device;
+mod dims;
 mod display;
 mod dtype;
 mod engine;

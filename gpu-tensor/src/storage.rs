@@ -8,9 +8,9 @@ use smallvec::SmallVec;
 
 use crate::device::Device;
 use crate::dtype::DType;
-use crate::engine::{Kernel, Output, Reads, RecipeId, ValueId, Work};
+use crate::engine::{Blank, Engine, Kernel, Output, Read, RecipeId, ValueId, ValueIds, Work};
 use crate::error::{Result, ensure};
-use crate::layout::MAX_RANK;
+use crate::layout::{Layout, MAX_RANK};
 use crate::parameter::WeakParameter;
 use crate::scope;
 use crate::tensor::Tensor;
@@ -73,30 +73,67 @@ thread_local! {
     pub(crate) static LEASED: RefCell<Vec<RecipeId>> = const { RefCell::new(Vec::new()) };
 }
 
-pub(crate) type Tensors = Vec<Tensor>;
+pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
 
-/// Records `work`, and returns its results. Only a map can have run by then.
+/// Records `work`, and returns its values with a handle each, for [`Tensor::adopt`].
+///
+/// A map stays lazy if it can, and a kernel that starts from an input waits to be realized. The
+/// rest run now.
 pub(crate) fn record(
     device: &Device,
     tag: Tag,
     work: Work,
-    reads: Reads,
+    reads: impl Iterator<Item = Read>,
     outputs: &[Output],
-) -> Result<Tensors> {
-    let leasing = scope::current().leasing == Some(device.identity());
+) -> Result<ValueIds> {
     let mut engine = device.engine();
-    let values = LEASED.with_borrow_mut(|leased| {
+    let mut blank = engine.blank();
+    blank.reads.extend(reads);
+    submit(&mut engine, device, tag, work, blank, outputs)
+}
+
+/// The rest of [`record`], of which there need be only one copy.
+fn submit(
+    engine: &mut Engine,
+    device: &Device,
+    tag: Tag,
+    work: Work,
+    blank: Blank,
+    outputs: &[Output],
+) -> Result<ValueIds> {
+    let leasing = scope::current().leasing == Some(device.identity());
+    LEASED.with_borrow_mut(|leased| {
         let lease = leasing.then_some(leased);
-        match work {
-            Work::Map(pointwise) => engine.record_map(pointwise, reads, outputs, tag, lease),
-            work => Ok(engine.record(work, reads, outputs, tag, lease)),
+        let waits = matches!(&work, Work::Kernel(kernel) if kernel.has_base());
+        let values = match work {
+            Work::Map(pointwise) => {
+                return engine.record_map(pointwise, blank, outputs, tag, lease);
+            }
+            work => engine.record(work, blank, outputs, tag, lease),
+        };
+        if waits { Ok(values) } else { engine.realize_new(values) }
+    })
+}
+
+impl Tensor {
+    /// Takes over a handle that the engine has counted.
+    pub(crate) fn adopt(device: &Device, value: ValueId, dtype: DType, layout: Layout) -> Self {
+        Self::new(Storage::adopt(device, value, dtype), layout)
+    }
+
+    /// The same for several values that are alike.
+    pub(crate) fn adopt_all(
+        device: &Device,
+        values: &[ValueId],
+        dtype: DType,
+        layout: &Layout,
+    ) -> Tensors {
+        let adopt = |&value| Self::adopt(device, value, dtype, layout.clone());
+        match values {
+            [only] => Tensors::from_buf([adopt(only)]),
+            _ => Tensors::from_vec(values.iter().map(adopt).collect()),
         }
-    })?;
-    drop(engine);
-    let adopt = |(&value, output): (_, &Output)| {
-        Tensor::new(Storage::adopt(device, value, output.dtype), output.layout.clone())
-    };
-    Ok(values.iter().zip(outputs).map(adopt).collect())
+    }
 }
 
 impl Kernel {
@@ -108,9 +145,26 @@ impl Kernel {
         inputs: &[&Tensor],
         outputs: [Output; N],
     ) -> Result<[Tensor; N]> {
-        let results = self.record(name, inputs, &outputs)?;
-        results[0].realize()?;
-        Ok(results.try_into().expect("one result for each output"))
+        let (values, device) = (self.record(name, inputs, &outputs)?, inputs[0].device());
+        Ok(std::array::from_fn(|index| {
+            let Output { dtype, layout } = &outputs[index];
+            Tensor::adopt(device, values[index], *dtype, layout.clone())
+        }))
+    }
+
+    /// [`Self::launch`] for any number of outputs.
+    #[track_caller]
+    pub fn launch_all(
+        self,
+        name: &'static str,
+        inputs: &[&Tensor],
+        outputs: &[Output],
+    ) -> Result<Tensors> {
+        let (values, device) = (self.record(name, inputs, outputs)?, inputs[0].device());
+        let adopt = |(value, Output { dtype, layout }): (_, &Output)| {
+            Tensor::adopt(device, value, *dtype, layout.clone())
+        };
+        Ok(values.into_iter().zip(outputs).map(adopt).collect())
     }
 
     /// Runs now on `base` and then `others`, with an output like `base` that starts as its copy.
@@ -125,23 +179,22 @@ impl Kernel {
     ) -> Result<Tensor> {
         let inputs: SmallVec<[&Tensor; 4]> =
             [&base].into_iter().chain(others.iter().copied()).collect();
-        let result = self.starting_from(0).record(name, &inputs, &[output])?.remove(0);
+        let [result] = self.with_base().launch(name, &inputs, [output])?;
         drop(inputs);
         drop(base);
         result.realize()?;
         Ok(result)
     }
 
-    /// Records it, to run when a result is realized.
     #[track_caller]
-    pub fn record(
+    fn record(
         self,
         name: &'static str,
         inputs: &[&Tensor],
         outputs: &[Output],
-    ) -> Result<Tensors> {
-        let device = common_device(name, inputs)?;
-        let reads = inputs.iter().map(|input| input.read()).collect();
+    ) -> Result<ValueIds> {
+        let (device, reads) =
+            (common_device(name, inputs)?, inputs.iter().map(|input| input.read()));
         record(device, scope::tag(name), Work::Kernel(self), reads, outputs)
     }
 }
@@ -152,11 +205,11 @@ pub(crate) fn common_device<'a>(name: &'static str, inputs: &[&'a Tensor]) -> Re
     ensure!(!inputs.is_empty(), name, "it needs at least one tensor");
     let first = inputs[0].device();
     for other in inputs[1..].iter().map(|input| input.device()) {
-        let apart = if other.kind() == first.kind() { ", opened apart" } else { "" };
         ensure!(
             other == first,
             name,
-            "the tensors are on different devices: {first} and {other}{apart}"
+            "the tensors are on different devices: {first} and {other}{}",
+            if other.kind() == first.kind() { ", opened apart" } else { "" }
         );
     }
     Ok(first)

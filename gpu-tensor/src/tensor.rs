@@ -146,7 +146,7 @@ impl Tensor {
             "the shape {shape:?} needs {needed} elements, but there are {given}"
         );
         let value = device.engine().upload(bytes, dtype, scope::tag_for(Purpose::Data, name))?;
-        Ok(Self::new(Storage::adopt(device, value, dtype), layout))
+        Ok(Self::adopt(device, value, dtype, layout))
     }
 
     /// Waits for the device, and returns the elements in row-major order. `T` must be their type,

@@ -7,6 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::node::Key;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::scope;
 use crate::tensor::Tensor;
@@ -21,11 +22,14 @@ pub(super) struct Term {
     pub right: Option<Tensor>,
 }
 
+/// The columns and type of each side, and whether the term was made in full precision.
+type Kind = ((usize, DType), Option<(usize, DType)>, bool);
+
 impl Term {
     /// Terms can be joined only if these are equal.
-    fn kind(&self) -> impl Eq + use<> {
+    fn kind(&self) -> Kind {
         let columns = |matrix: &Tensor| (matrix.shape()[1], matrix.dtype());
-        (columns(&self.left), self.right.as_ref().map(columns))
+        (columns(&self.left), self.right.as_ref().map(columns), scope::current().full_precision)
     }
 
     /// How many such terms may wait, of `uses` in all. They cannot be evicted, so they either take
@@ -37,83 +41,77 @@ impl Term {
     }
 }
 
-/// The nodes that read one parameter.
-struct Readers {
-    /// The address of the one that the pass meets last.
-    last: usize,
-    count: usize,
-}
-
-/// The terms that are waiting, for one parameter.
+/// The uses of one parameter, and the terms of its gradient that are waiting.
+#[derive(Default)]
 struct Batch {
-    terms: Vec<Term>,
-    full_precision: bool,
+    /// The address of the node that the pass meets last.
+    last_reader: usize,
+    readers: usize,
+    lefts: Vec<Tensor>,
+    rights: Vec<Tensor>,
+    /// Those of the first term, if one is waiting: its kind, and how many may wait.
+    limits: Option<(Kind, usize)>,
 }
 
 #[derive(Default)]
 pub(super) struct Batches {
-    readers: FxHashMap<Key, Readers>,
-    waiting: FxHashMap<Key, Batch>,
+    by_parameter: FxHashMap<Key, Batch>,
     /// The last left sides that were joined, and the result. A layer's weights and biases share it.
-    joined: Option<(Vec<Tensor>, Tensor)>,
+    joined: (Vec<Tensor>, Option<Tensor>),
 }
 
 impl Batches {
     /// Takes the nodes that read a parameter, earliest first.
     pub fn note_reader(&mut self, key: Key, node: usize) {
-        self.readers.entry(key).or_insert(Readers { last: node, count: 0 }).count += 1;
+        let first = || Batch { last_reader: node, ..Batch::default() };
+        self.by_parameter.entry(key).or_insert_with(first).readers += 1;
     }
 
     pub fn is_shared(&self, key: Key) -> bool {
-        self.readers.get(&key).is_some_and(|readers| readers.count > 1)
+        self.by_parameter.get(&key).is_some_and(|batch| batch.readers > 1)
     }
 
     /// Whether `term` can join those that are waiting.
     pub fn accepts(&self, key: Key, term: &Term) -> bool {
-        self.waiting.get(&key).is_none_or(|Batch { terms, full_precision }| {
-            terms[0].kind() == term.kind() && *full_precision == scope::current().full_precision
-        })
+        self.by_parameter[&key].limits.is_none_or(|(kind, _)| kind == term.kind())
     }
 
     pub fn push(&mut self, key: Key, term: Term) {
-        let full_precision = scope::current().full_precision;
-        let empty = || Batch { terms: Vec::with_capacity(MAX_TERMS), full_precision };
-        self.waiting.entry(key).or_insert_with(empty).terms.push(term);
+        let batch = self.by_parameter.entry(key).or_default();
+        batch.limits.get_or_insert_with(|| (term.kind(), term.most_waiting(batch.readers)));
+        batch.lefts.push(term.left);
+        batch.rights.extend(term.right);
     }
 
     /// Whether a batch is full, or can get no more terms once the pass has left `node`.
     pub fn is_due(&self, key: Key, node: usize) -> bool {
-        self.waiting.get(&key).is_some_and(|Batch { terms, .. }| {
-            let Readers { last, count } = self.readers[&key];
-            last == node || terms.len() >= terms[0].most_waiting(count)
+        self.by_parameter.get(&key).is_some_and(|batch| {
+            batch
+                .limits
+                .is_some_and(|(_, most)| batch.last_reader == node || batch.lefts.len() >= most)
         })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.waiting.is_empty()
     }
 
     /// Takes a batch as one term, and says whether it was made in full precision.
     pub fn take(&mut self, key: Key) -> Result<Option<(Term, bool)>> {
-        let Some(Batch { terms, full_precision }) = self.waiting.remove(&key) else {
-            return Ok(None);
-        };
-        let (lefts, rights): (Vec<_>, Vec<_>) =
-            terms.into_iter().map(|term| (term.left, term.right)).unzip();
-        let rights: Option<Vec<Tensor>> = rights.into_iter().collect();
-        let right = rights.map(|rights| Tensor::cat(&rights, 0)).transpose()?;
+        let Batch { lefts, rights, limits, .. } = self.by_parameter.entry(key).or_default();
+        let Some(((.., full_precision), _)) = limits.take() else { return Ok(None) };
+        let right = (!rights.is_empty()).then(|| Tensor::cat(rights, 0)).transpose()?;
+        rights.clear();
 
+        let (known, joined) = &mut self.joined;
         let same =
-            |a: &Tensor, b: &Tensor| a.storage.value == b.storage.value && a.layout == b.layout;
-        let known = self.joined.take().filter(|(known, _)| {
-            known.len() == lefts.len() && known.iter().zip(&lefts).all(|(a, b)| same(a, b))
-        });
-        let left = known.map_or_else(|| Tensor::cat(&lefts, 0), |(_, left)| Ok(left))?;
-        self.joined = Some((lefts, left.clone()));
+            |(a, b): (&Tensor, &Tensor)| a.storage.value == b.storage.value && a.layout == b.layout;
+        let is_known = known.len() == lefts.len() && known.iter().zip(&*lefts).all(same);
+        std::mem::swap(known, lefts);
+        lefts.clear();
+        let left = joined.take().filter(|_| is_known).map_or_else(|| Tensor::cat(known, 0), Ok)?;
+        *joined = Some(left.clone());
         Ok(Some((Term { left, right }, full_precision)))
     }
 
     pub fn forget_joined(&mut self) {
-        self.joined = None;
+        self.joined.0.clear();
+        self.joined.1 = None;
     }
 }

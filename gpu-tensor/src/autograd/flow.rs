@@ -79,10 +79,7 @@ impl<'a> Flow<'a> {
             );
             gradient = gradient.sum_to(shape)?;
         }
-        if gradient.dtype() != edge.dtype {
-            gradient = gradient.to_dtype(edge.dtype)?;
-        }
-        self.totals.add(&edge.source, gradient)
+        self.totals.add(&edge.source, gradient.into_dtype(edge.dtype)?)
     }
 
     /// Says that the gradient of an input is zero everywhere, at no cost to the ops before it.
@@ -100,7 +97,7 @@ impl<'a> Flow<'a> {
             && m.min(n) > 1
             && self.is_batched(edge, rows)
         {
-            let left = a.with_layout(a.layout.transpose(0, 1)).detach()?;
+            let left = Tensor::new(a.storage.detached()?, a.layout.transpose(0, 1));
             return self.batch(input, edge, Term { left, right: Some(b.detach()?) });
         }
         self.add_product_now(edge, a, b)
@@ -150,13 +147,11 @@ impl<'a> Flow<'a> {
 
     /// Adds the batches that are due, now that the op's rule has run.
     pub(super) fn finish(mut self) -> Result<()> {
-        if !self.totals.batches.is_empty() {
-            for (input, edge) in self.edges.iter().enumerate() {
-                if let Some(edge @ Edge { source: Source::Parameter(..), .. }) = edge
-                    && self.totals.batches.is_due(edge.source.key(), Arc::as_ptr(self.node).addr())
-                {
-                    self.add_batch(input, edge)?;
-                }
+        for (input, edge) in self.edges.iter().enumerate() {
+            if let Some(edge @ Edge { source: Source::Parameter(..), .. }) = edge
+                && self.totals.batches.is_due(edge.source.key(), Arc::as_ptr(self.node).addr())
+            {
+                self.add_batch(input, edge)?;
             }
         }
         self.totals.batches.forget_joined();
@@ -168,13 +163,11 @@ impl<'a> Flow<'a> {
             Some(total) => {
                 let mut shape = a.layout.shape.clone();
                 shape[a.rank() - 1] = b.shape()[a.rank() - 1];
-                let matrices = total.reshape(&shape)?;
-                drop(total);
-                matrices.add_product(a, b)?
+                total.into_shape(&shape)?.add_product(a, b)?
             }
             None => multiply_as(a, b, edge.dtype)?,
         };
-        self.totals.add(&edge.source, total.reshape(&edge.shape)?)
+        self.totals.add(&edge.source, total.into_shape(&edge.shape)?)
     }
 
     /// Lets `add` add to the gradient so far, or to zeros that are otherwise `like` a tensor. So

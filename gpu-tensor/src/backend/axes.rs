@@ -21,16 +21,20 @@ impl Axes {
         operands: impl Iterator<Item = &'a Operand> + Clone,
     ) -> Self {
         // A loop has the strides of the innermost axis that it covers.
-        let (mut sizes, mut innermost) = (Dims::new(), Dims::new());
+        let (mut sizes, mut innermost) = (Dims::default(), Dims::default());
         for axis in axes.into_iter().filter(|&axis| shape[axis] != 1) {
             let continues = |outer: usize| {
                 let mut all = operands.clone().map(|operand| &operand.layout.strides[..]);
                 all.all(|strides| strides[outer] == strides[axis] * shape[axis])
             };
             let joined = innermost.last().is_some_and(|&outer| continues(outer));
-            let outer = if joined { innermost.pop().and(sizes.pop()) } else { None };
-            sizes.push(shape[axis] * outer.unwrap_or(1));
-            innermost.push(axis);
+            if joined {
+                let last = sizes.len() - 1;
+                (sizes[last], innermost[last]) = (sizes[last] * shape[axis], axis);
+            } else {
+                sizes.push(shape[axis]);
+                innermost.push(axis);
+            }
         }
         if sizes.is_empty() {
             sizes.push(1);

@@ -67,7 +67,8 @@ impl Map<'_> {
     /// Loops over the inputs and then the outputs, in the first output's order in memory.
     pub fn axes(&self) -> Axes {
         let layout = &self.outputs[0].layout;
-        Axes::collapse(&layout.shape, layout.memory_order(), self.inputs.iter().chain(self.outputs))
+        let operands = self.inputs.iter().chain(self.outputs);
+        Axes::collapse(&layout.shape, layout.memory_order().iter().copied(), operands)
     }
 }
 

@@ -121,6 +121,7 @@ impl Program {
     /// Copies each input to the output of the same index.
     pub fn identity(dtypes: impl IntoIterator<Item = DType>) -> Self {
         let mut program = Self::default();
+        program.code.instructions.reserve(24);
         for (input, dtype) in (0..).zip(dtypes) {
             let loaded = program.push(Operation::Load(input), dtype);
             program.code.results.push(loaded);

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::convolution::{Convolution, ConvolutionOperands, Pass, Steps};
 use super::{Backend, Matmul, Operand};
 use crate::error::Result;
-use crate::layout::Layout;
+use crate::layout::{Layout, dims};
 
 /// Matrices have their rows a multiple of this many elements apart, which tensor cores need.
 const PITCH: usize = 8;
@@ -114,7 +114,7 @@ impl Piece<'_> {
             self.in_scratch(layout, room.len())
         });
         let y = copy.as_ref().unwrap_or(&part).view(|y| Layout {
-            shape: [groups, outputs, positions][..].into(),
+            shape: dims(&[groups, outputs, positions]),
             ..y.permute(&[0, 1, 4])
         });
 

@@ -5,7 +5,7 @@
 use gpu_alloc::Tag;
 use smallvec::SmallVec;
 
-use super::graph::{Recipe, ValueIds};
+use super::graph::{Blank, Recipe, ValueIds};
 use super::{Engine, Output, Pointwise, Read, Reads, RecipeId, ValueId, Work};
 use crate::backend::program::{Operation, Program, Register};
 use crate::dtype::DType;
@@ -63,30 +63,26 @@ impl Engine {
     pub fn record_map(
         &mut self,
         pointwise: Pointwise,
-        reads: Reads,
+        blank: Blank,
         outputs: &[Output],
         tag: Tag,
         lease: Option<&mut Vec<RecipeId>>,
     ) -> Result<ValueIds> {
-        for read in &reads {
+        for read in &blank.reads {
             if let Some(id) =
                 read.value.filter(|&id| self.is_pending(id) && self.inlinable(read).is_none())
             {
                 self.realize(id)?;
             }
         }
-        let values = self.record(Work::Map(pointwise), reads, outputs, tag, lease);
+        let values = self.record(Work::Map(pointwise), blank, outputs, tag, lease);
         let lazy = |recipe: &Recipe| {
             recipe.weight.terms <= LAZY_TERMS && recipe.weight.operands <= LAZY_OPERANDS
         };
         let stays_lazy = self.settings.fusion
             && values.len() == 1
             && self.values[values[0]].recipe.is_some_and(|id| lazy(&self.recipes[id]));
-        if !stays_lazy && let Err(error) = self.realize(values[0]) {
-            values.into_iter().for_each(|id| self.release_handle(id));
-            return Err(error);
-        }
-        Ok(values)
+        if stays_lazy { Ok(values) } else { self.realize_new(values) }
     }
 
     pub(super) fn is_pending(&self, id: ValueId) -> bool {

@@ -8,7 +8,7 @@ use gpu_alloc::{Block, Tag};
 use smallvec::SmallVec;
 
 use super::fuse::Weight;
-use super::{Engine, Output, Reads, RecipeId, ValueId, Work};
+use super::{Engine, Kernel, Output, Reads, RecipeId, ValueId, Work};
 use crate::dtype::DType;
 
 pub(super) struct Value {
@@ -59,13 +59,20 @@ impl Value {
     pub fn is_held(&self) -> bool {
         self.handles > 0 || self.locks > 0
     }
+
+    /// Follows the end of any claim on it.
+    fn doubt(&self, id: ValueId, doubtful: &mut Vec<ValueId>) {
+        if !self.is_held() {
+            doubtful.push(id);
+        }
+    }
 }
 
 pub(super) struct Recipe {
     pub work: Work,
     pub reads: Reads,
     /// For each read, its index among its value's readers.
-    places: SmallVec<[u32; 4]>,
+    places: SmallVec<[u32; 8]>,
     /// A result has no value once that is gone, or no longer needs the recipe.
     pub results: Vec<(Option<ValueId>, Output)>,
     /// Not yet run, and wanted. Until then it keeps its inputs' bytes alive.
@@ -90,15 +97,29 @@ impl Recipe {
     }
 }
 
+/// The lists of a recipe that is yet to be recorded.
+#[derive(Default)]
+pub(crate) struct Blank {
+    pub reads: Reads,
+    results: Vec<(Option<ValueId>, Output)>,
+}
+
+/// Enough for the graph of a long step, in about 10 MiB.
+const MAX_BLANKS: usize = 1 << 13;
+
 pub(crate) type ValueIds = SmallVec<[ValueId; 4]>;
 
 impl Engine {
+    pub fn blank(&mut self) -> Blank {
+        self.blanks.pop().unwrap_or_default()
+    }
+
     /// Adds a pending recipe, and returns its values with one handle each. With a `lease`, the
     /// recipe and those of its pending inputs are added to it, and outlive their first run.
     pub fn record(
         &mut self,
         work: Work,
-        reads: Reads,
+        Blank { reads, mut results }: Blank,
         outputs: &[Output],
         tag: Tag,
         mut lease: Option<&mut Vec<RecipeId>>,
@@ -106,33 +127,8 @@ impl Engine {
         if !self.settings.recompute {
             lease = None;
         }
-        let weight = self.weigh(&work, &reads);
-        let replayable = !matches!(&work, Work::Kernel(kernel) if !kernel.replayable);
-        let id = self.recipes.insert(Recipe {
-            work,
-            reads,
-            places: SmallVec::new(),
-            results: Vec::with_capacity(outputs.len()),
-            pending: true,
-            leases: 0,
-            depth: 0,
-            cost: 0.0,
-            weight,
-            was_inlined: false,
-        });
-
-        let (mut places, mut depth) = (SmallVec::new(), 0);
-        for index in 0..self.recipes[id].reads.len() {
-            let Some(value) =
-                self.recipes[id].reads[index].value.map(|value| &mut self.values[value])
-            else {
-                places.push(0);
-                continue;
-            };
-            places.push(value.readers.len() as u32);
-            value.readers.push((id, index as u32));
-            value.awaited += 1;
-            let Some(source) = value.recipe else { continue };
+        let mut depth = 0;
+        for source in reads.iter().filter_map(|read| self.values[read.value?].recipe) {
             let recipe = &mut self.recipes[source];
             depth = depth.max(recipe.depth.saturating_add(1));
             if let Some(lease) = lease.as_mut().filter(|_| recipe.pending && recipe.leases == 0) {
@@ -140,19 +136,41 @@ impl Engine {
                 lease.push(source);
             }
         }
+        let lease = lease.filter(|_| !matches!(&work, Work::Kernel(kernel) if !kernel.replayable));
+        let (weight, cost) = (self.weigh(&work, &reads), self.model_cost(&work, &reads, outputs));
 
-        let (recipe, mut values) = (&mut self.recipes[id], ValueIds::new());
-        for output in outputs {
-            let value = self.values.insert(Value::new(output.dtype, output.bytes(), tag, Some(id)));
-            recipe.results.push((Some(value), output.clone()));
-            values.push(value);
-        }
-        (recipe.places, recipe.depth) = (places, depth);
-        if let Some(lease) = lease.filter(|_| replayable) {
-            recipe.leases = 1;
-            lease.push(id);
-        }
-        self.recipes[id].cost = self.model_cost(&self.recipes[id]);
+        let mut values = ValueIds::new();
+        self.recipes.insert_with_key(|id| {
+            let mut places = SmallVec::new();
+            for (index, read) in (0..).zip(&reads) {
+                places.push(read.value.map_or(0, |input| {
+                    let value = &mut self.values[input];
+                    value.awaited += 1;
+                    value.readers.push((id, index));
+                    value.readers.len() as u32 - 1
+                }));
+            }
+            for output in outputs {
+                let value = Value::new(output.dtype, output.bytes(), tag, Some(id));
+                let value = self.values.insert(value);
+                results.push((Some(value), output.clone()));
+                values.push(value);
+            }
+            let leases = lease.map(|lease| lease.push(id)).is_some().into();
+            let (pending, was_inlined) = (true, false);
+            Recipe {
+                work,
+                reads,
+                places,
+                results,
+                pending,
+                leases,
+                depth,
+                cost,
+                weight,
+                was_inlined,
+            }
+        });
         values
     }
 
@@ -161,15 +179,17 @@ impl Engine {
     }
 
     pub fn release_handle(&mut self, id: ValueId) {
-        self.values[id].handles -= 1;
-        self.doubtful.push(id);
+        let value = &mut self.values[id];
+        value.handles -= 1;
+        value.doubt(id, &mut self.doubtful);
         self.collect();
     }
 
     pub fn unlock(&mut self, ids: impl IntoIterator<Item = ValueId>) {
         for id in ids {
-            self.values[id].locks -= 1;
-            self.doubtful.push(id);
+            let value = &mut self.values[id];
+            value.locks -= 1;
+            value.doubt(id, &mut self.doubtful);
         }
         self.collect();
     }
@@ -218,25 +238,36 @@ impl Engine {
         let recipe = &mut self.recipes[id];
         if std::mem::take(&mut recipe.pending) {
             for input in recipe.inputs() {
-                self.values[input].awaited -= 1;
-                self.doubtful.push(input);
+                let value = &mut self.values[input];
+                value.awaited -= 1;
+                value.doubt(input, &mut self.doubtful);
             }
         }
     }
 
     fn remove_recipe(&mut self, id: RecipeId) {
         self.stop_pending(id);
-        for index in 0..self.recipes[id].reads.len() {
-            let recipe = &self.recipes[id];
-            let Some(input) = recipe.reads[index].value else { continue };
-            let (readers, place) = (&mut self.values[input].readers, recipe.places[index]);
-            readers.swap_remove(place as usize);
-            if let Some(&(moved, index)) = readers.get(place as usize) {
-                self.recipes[moved].places[index as usize] = place;
+        let Some(Recipe { work, mut reads, mut places, mut results, .. }) = self.recipes.remove(id)
+        else {
+            return;
+        };
+        for (index, read) in reads.iter().enumerate() {
+            let Some(input) = read.value else { continue };
+            let (value, place) = (&mut self.values[input], places[index]);
+            value.readers.swap_remove(place as usize);
+            match value.readers.get(place as usize) {
+                Some(&(moved, index)) if moved == id => places[index as usize] = place,
+                Some(&(moved, index)) => self.recipes[moved].places[index as usize] = place,
+                None => {}
             }
-            self.doubtful.push(input);
+            value.doubt(input, &mut self.doubtful);
         }
-        if let Some(Recipe { work: Work::Kernel(kernel), .. }) = self.recipes.remove(id) {
+        if self.blanks.len() < MAX_BLANKS && reads.capacity().max(results.capacity()) <= 8 {
+            reads.clear();
+            results.clear();
+            self.blanks.push(Blank { reads, results });
+        }
+        if let Work::Kernel(kernel @ Kernel { owns_anything: true, .. }) = work {
             self.discarded.push(kernel);
         }
     }

@@ -24,6 +24,7 @@ use gpu_alloc::{Arena, Block};
 use slotmap::SlotMap;
 
 use crate::backend::{Backend, Counters};
+pub(crate) use graph::{Blank, ValueIds};
 pub(crate) use host::Checked;
 pub(crate) use recipe::{Kernel, Launch, Output, Pointwise, Read, Reads, Reduction, Work};
 pub(crate) use write::{PreparedWrites, Source, Write};
@@ -50,11 +51,13 @@ pub(crate) struct Engine {
     settings: Settings,
     values: SlotMap<ValueId, graph::Value>,
     recipes: SlotMap<RecipeId, graph::Recipe>,
+    /// The emptied lists of removed recipes, which are quicker to reuse than to allocate.
+    blanks: Vec<graph::Blank>,
     /// Values that have lost a reason to live, and await [`Self::collect`].
     doubtful: Vec<ValueId>,
     /// Values with bytes that only recipes keep alive, and await [`Self::settle`].
     orphans: Vec<ValueId>,
-    /// Removed kernels. One may own tensors, so it is dropped after the mutex is released.
+    /// Removed kernels that may own tensors, and so are dropped after the mutex is released.
     pub(crate) discarded: Vec<Kernel>,
     /// Absent while a build has it.
     desk: Option<Box<realize::Desk>>,
@@ -76,6 +79,7 @@ impl Engine {
             settings,
             values: SlotMap::with_key(),
             recipes: SlotMap::with_key(),
+            blanks: Vec::new(),
             doubtful: Vec::new(),
             orphans: Vec::new(),
             discarded: Vec::new(),

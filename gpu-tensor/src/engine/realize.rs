@@ -55,6 +55,15 @@ impl Engine {
         Ok(())
     }
 
+    /// Runs a recipe that has just been recorded. If that fails, its values lose their handles.
+    pub fn realize_new(&mut self, values: ValueIds) -> Result<ValueIds> {
+        if let Err(error) = self.realize(values[0]) {
+            values.into_iter().for_each(|id| self.release_handle(id));
+            return Err(error);
+        }
+        Ok(values)
+    }
+
     /// Gives a value its bytes, and locks it.
     pub fn realize_locked(&mut self, id: ValueId) -> Result<()> {
         if !self.values[id].is_real() {
@@ -218,7 +227,9 @@ impl Engine {
         let recipe = &self.recipes[id];
         let (leaves, base) = match &recipe.work {
             Work::Map(_) => (&plan.leaves[..], None),
-            Work::Kernel(kernel) if index == 0 => (&[][..], kernel.base),
+            Work::Kernel(kernel) if index == 0 => {
+                (&[][..], kernel.has_base.then(|| &recipe.reads[0]))
+            }
             _ => (&[][..], None),
         };
         let read_once = move |read: &Read| {
@@ -228,7 +239,7 @@ impl Engine {
             .iter()
             .filter(move |leaf| leaf.sole && read_once(&leaf.read))
             .map(|leaf| &leaf.read);
-        let base = base.map(|base| &recipe.reads[base]).filter(move |read| {
+        let base = base.filter(move |read| {
             read.value.is_some_and(|input| {
                 self.is_sole_reader(Some(id), input) && self.values[input].readers.len() == 1
             })
@@ -245,6 +256,7 @@ impl Engine {
         })
     }
 
+    #[inline]
     pub(super) fn operand(&self, hold: &Hold<'_>, read: &Read) -> Operand {
         let value = read.value.map(|id| &self.values[id]);
         Operand {
@@ -278,38 +290,36 @@ impl Engine {
             }
             _ => operands.extend(leaves.iter().map(|leaf| self.operand(&hold, &leaf.read))),
         }
-        let outputs = destinations.iter().zip(&recipe.results).map(|(destination, (_, output))| {
-            let layout = output.layout.clone();
-            match *destination {
-                Destination::New(ref block) | Destination::Discarded(ref block) => {
-                    Operand { base: hold.address(block), dtype: output.dtype, layout }
-                }
+        for (destination, (_, output)) in destinations.iter().zip(&recipe.results) {
+            let block = match destination {
+                Destination::New(block) | Destination::Discarded(block) => Some(block),
                 Destination::Reused(id) | Destination::Existing(id) => {
-                    self.operand(&hold, &Read { value: Some(id), layout })
+                    self.values[*id].block.as_ref()
                 }
-            }
-        });
-        operands.extend(outputs);
+            };
+            let base = block.map_or(0, |block| hold.address(block));
+            operands.push(Operand { base, dtype: output.dtype, layout: output.layout.clone() });
+        }
         let (inputs, outputs) = operands.split_at(operands.len() - destinations.len());
         let backend: &mut dyn crate::backend::Backend = &mut *self.backend;
         backend.bind_workspace(hold.address(&self.workspace));
 
         match &recipe.work {
             Work::Kernel(kernel) => {
-                if let Some(base) = kernel.base {
-                    backend.copy(&inputs[base], &outputs[0])?;
+                if kernel.has_base {
+                    backend.copy(&inputs[0], &outputs[0])?;
                 }
                 let scratch = &Operand {
                     base: scratch.map_or(0, |block| hold.address(block)),
                     dtype: DType::U8,
-                    layout: Layout::contiguous(&[kernel.scratch_bytes]),
+                    layout: Layout::line(kernel.scratch_bytes),
                 };
                 (kernel.run)(&mut Launch { backend, inputs, outputs, scratch, check })
             }
             Work::Reduce(_, reduction) => backend.reduce(&Reduce {
                 program,
                 fold: reduction.fold,
-                shape: &reduction.shape,
+                shape: &recipe.reads[0].layout.shape,
                 kept: reduction.kept,
                 along_memory: reduction.along_memory,
                 in_eights: reduction.in_eights,

@@ -7,7 +7,7 @@ use crate::backend::{Backend, Check, Fold, Operand};
 use crate::dtype::{DType, Scalar};
 use crate::error::Result;
 use crate::formula::Formula;
-use crate::layout::{Dims, Layout};
+use crate::layout::Layout;
 
 /// An input: a window on a value. With no value, it is the window's own offsets, as `i64`.
 #[derive(Clone, Debug)]
@@ -61,10 +61,9 @@ pub(crate) struct Pointwise {
     pub arithmetic: DType,
 }
 
-/// See [`crate::backend::Reduce`].
+/// See [`crate::backend::Reduce`]. Its shape is that of the reads, of which it has one at least.
 pub(crate) struct Reduction {
     pub fold: Fold,
-    pub shape: Dims,
     pub kept: usize,
     pub along_memory: bool,
     pub in_eights: bool,
@@ -75,9 +74,11 @@ type Run = dyn Fn(&mut Launch<'_>) -> Result<()> + Send;
 /// Any sequence of back-end calls on real inputs. Run twice, it must write the same bits.
 pub(crate) struct Kernel {
     pub(super) run: Box<Run>,
+    /// Whether dropping `run` may drop a tensor.
+    pub(super) owns_anything: bool,
     pub(super) flops: f64,
     pub(super) scratch_bytes: usize,
-    pub(super) base: Option<usize>,
+    pub(super) has_base: bool,
     pub(super) checks: Option<Checked>,
     pub(super) replayable: bool,
     pub(super) trusted: bool,
@@ -85,13 +86,13 @@ pub(crate) struct Kernel {
 
 impl Kernel {
     /// `run` is skipped if every output is empty.
-    pub fn new(run: impl Fn(&mut Launch<'_>) -> Result<()> + Send + 'static) -> Self {
-        let run = Box::new(run);
+    pub fn new<F: Fn(&mut Launch<'_>) -> Result<()> + Send + 'static>(run: F) -> Self {
         Self {
-            run,
+            owns_anything: std::mem::needs_drop::<F>(),
+            run: Box::new(run),
             flops: 0.0,
             scratch_bytes: 0,
-            base: None,
+            has_base: false,
             checks: None,
             replayable: true,
             trusted: true,
@@ -108,9 +109,14 @@ impl Kernel {
         Self { scratch_bytes, ..self }
     }
 
-    /// Starts the first output as a copy of `input`: the same block, if nothing else can read it.
-    pub fn starting_from(self, input: usize) -> Self {
-        Self { base: Some(input), ..self }
+    /// Starts the first output as a copy of the first input: the same block, if nothing else can
+    /// read it.
+    pub fn with_base(self) -> Self {
+        Self { has_base: true, ..self }
+    }
+
+    pub fn has_base(&self) -> bool {
+        self.has_base
     }
 
     /// Asks for [`Launch::check`].

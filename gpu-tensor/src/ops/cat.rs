@@ -2,6 +2,8 @@
 
 use std::borrow::Borrow;
 
+use smallvec::SmallVec;
+
 use crate::autograd::Op;
 use crate::dtype::DType;
 use crate::engine::{Kernel, Output};
@@ -16,7 +18,7 @@ impl Tensor {
     #[track_caller]
     pub fn cat(parts: &[impl Borrow<Self>], axis: isize) -> Result<Self> {
         let name = "cat";
-        let parts: Vec<&Self> = parts.iter().map(Borrow::borrow).collect();
+        let parts: SmallVec<[&Self; 8]> = parts.iter().map(Borrow::borrow).collect();
         let op = Op::new(name, &parts)?;
         let first = parts[0];
         let index = first.axis(name, axis)?;
@@ -41,8 +43,11 @@ impl Tensor {
         }
 
         let dtype = parts.iter().map(|part| part.dtype()).fold(first.dtype(), DType::promote);
-        let converted =
-            parts.iter().map(|part| part.to_dtype(dtype)).collect::<Result<Vec<_>>>()?;
+        let converted = parts.iter().filter(|part| part.dtype() != dtype);
+        let converted = converted.map(|part| part.to_dtype(dtype)).collect::<Result<Vec<_>>>()?;
+        let mut inputs = SmallVec::<[&Self; 8]>::from_slice(&parts);
+        let unlike = inputs.iter_mut().filter(|part| part.dtype() != dtype);
+        unlike.zip(&converted).for_each(|(part, converted)| *part = converted);
         let kernel = Kernel::new(move |launch| {
             launch.backend.join(launch.inputs, index, &launch.outputs[0])
         });
@@ -50,11 +55,7 @@ impl Tensor {
         let shared = parts.iter().all(|part| part.layout.memory_order() == order);
         let layout =
             if shared { Layout::dense(&shape, &order) } else { Layout::contiguous(&shape) };
-        let [joined] = kernel.launch(
-            name,
-            &converted.iter().collect::<Vec<_>>(),
-            [Output { dtype, layout }],
-        )?;
+        let [joined] = kernel.launch(name, &inputs, [Output { dtype, layout }])?;
 
         let sizes: Vec<usize> = parts.iter().map(|part| part.shape()[index]).collect();
         op.finish(joined, move |flow| {

@@ -69,6 +69,28 @@ impl Tensor {
         identity().generate("arange", &[len], &[], DType::I64, DType::I64, device)
     }
 
+    /// For a column of `i64`, a `bool` matrix that is true where it names the column.
+    pub(super) fn is_own_column(&self, columns: usize) -> Result<Self> {
+        let (shape, device) = ([self.len(), columns], self.device());
+        let read = |value, layout: &Layout| Read { value, layout: layout.broadcast(&shape) };
+        let reads = [
+            read(Some(self.storage.value), &self.layout),
+            read(None, &Layout::contiguous(&[columns])),
+        ];
+        let formula = formula!(|index, column| index.eq(column)).clone();
+        let work =
+            Work::Map(Pointwise { formula, scalars: SmallVec::new(), arithmetic: DType::I64 });
+        let output = Output::contiguous(DType::Bool, &shape);
+        let values = record(
+            device,
+            scope::tag("eq"),
+            work,
+            reads.into_iter(),
+            std::slice::from_ref(&output),
+        )?;
+        Ok(Self::adopt(device, values[0], output.dtype, output.layout))
+    }
+
     /// The identity matrix.
     #[track_caller]
     pub fn eye(size: usize, dtype: DType, device: &Device) -> Result<Self> {
@@ -92,14 +114,13 @@ impl Formula {
     ) -> Result<Tensor> {
         check_shape(name, shape)?;
         let output = Output::contiguous(dtype, shape);
-        let reads = (0..self.inputs())
-            .map(|_| Read { value: None, layout: output.layout.clone() })
-            .collect();
+        let reads = (0..self.inputs()).map(|_| Read { value: None, layout: output.layout.clone() });
         let work = Work::Map(Pointwise {
             formula: self.clone(),
             scalars: SmallVec::from_slice(scalars),
             arithmetic,
         });
-        Ok(record(device, scope::tag(name), work, reads, &[output])?.swap_remove(0))
+        let values = record(device, scope::tag(name), work, reads, std::slice::from_ref(&output))?;
+        Ok(Tensor::adopt(device, values[0], dtype, output.layout))
     }
 }

@@ -31,6 +31,9 @@ impl Tensor {
         let _scope = scope::composite(name);
         let axis = self.axis(name, axis)?;
         let picked = self.gathered(name, axis, &index.spread(name, self.shape(), axis)?)?;
+        if index.rank() == 1 {
+            return Ok(picked);
+        }
         picked.reshape(&[&self.shape()[..axis], index.shape(), &self.shape()[axis + 1..]].concat())
     }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::autograd::{Op, Saved};
 use crate::dtype::{DType, Scalar};
-use crate::engine::{Output, Pointwise, Read, Reads, Work};
+use crate::engine::{Output, Pointwise, Read, Work};
 use crate::error::{Error, Result, ensure};
 use crate::formula::{self, Formula};
 use crate::layout::{Dims, Layout, broadcast_shapes, dims, dims_by_axis};
@@ -84,9 +84,9 @@ impl Formula {
         let output =
             Output { dtype: wanted.dtype.unwrap_or(promoted), layout: layout.permute(order) };
         let outputs = repeated(&output, self.outputs());
-        let mut results =
-            record(inputs[0].device(), scope::tag(name), Work::Map(pointwise), reads, &outputs)?;
-        results.iter_mut().for_each(|result| result.layout.clone_from(&layout));
+        let device = inputs[0].device();
+        let values = record(device, scope::tag(name), Work::Map(pointwise), reads, &outputs)?;
+        let mut results = Tensor::adopt_all(device, &values, output.dtype, &layout);
         if op.is_tracked() && results[0].dtype().is_float() {
             self.track(op, inputs, scalars, &mut results);
         }
@@ -204,15 +204,20 @@ impl Formula {
 }
 
 /// `inputs` broadcast to `shape`, with their axes in `order`.
-pub(super) fn nested_reads(inputs: &[&Tensor], shape: &[usize], order: &[usize]) -> Reads {
-    let nested = |Tensor { storage, layout, .. }: &Tensor| {
-        let layout = match *layout.shape == *shape && order.is_sorted() {
+pub(super) fn nested_reads(
+    inputs: &[&Tensor],
+    shape: &[usize],
+    order: &[usize],
+) -> impl Iterator<Item = Read> {
+    let is_in_order = order.is_sorted();
+    let nested = move |Tensor { storage, layout, .. }: &Tensor| {
+        let layout = match *layout.shape == *shape && is_in_order {
             true => layout.clone(),
             false => layout.broadcast(shape).permute(order),
         };
         Read { value: Some(storage.value), layout }
     };
-    inputs.iter().copied().map(nested).collect()
+    inputs.iter().copied().map(nested)
 }
 
 pub(super) fn repeated(output: &Output, count: usize) -> Cow<'_, [Output]> {

@@ -1,5 +1,7 @@
 //! Matrix products.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
 use super::arguments::Folded;
@@ -69,26 +71,26 @@ impl Tensor {
         if scope::is_grad_enabled() || !suits_gemm(a, b) || factors.promote(dtype) != dtype {
             return self + multiply_as(a, b, dtype)?;
         }
-        let (a, b) = (&a.read_as(factors)?, &b.read_as(factors)?);
+        let (a, b) = (&*a.read_as(factors)?, &*b.read_as(factors)?);
         let output = Output::contiguous(self.dtype(), self.shape());
         gemm(a, b, true).launch_over(
             "matmul",
             self,
-            &[&a.as_matrices()?, &b.as_matrices()?],
+            &[&*a.as_matrices()?, &*b.as_matrices()?],
             output,
         )
     }
 
     /// The same values with rows or columns that a back end can step through.
-    fn as_matrices(&self) -> Result<Self> {
+    fn as_matrices(&self) -> Result<Cow<'_, Self>> {
         let mut axes = self.layout.axes().rev();
         match (axes.next(), axes.next()) {
             (Some((size, 1)), Some((_, leading))) | (Some((_, leading)), Some((size, 1)))
                 if leading >= size =>
             {
-                Ok(self.untracked())
+                Ok(Cow::Borrowed(self))
             }
-            _ => self.untracked().contiguous(),
+            _ => self.in_rows(),
         }
     }
 }
@@ -123,8 +125,11 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
             weight.shape()
         );
     }
-    let x = input.reshape(&[rows.iter().product(), inputs])?;
-    let operands: SmallVec<[&Tensor; 3]> = [&x, weight].into_iter().chain(bias).collect();
+    if rows.len() != 1 {
+        let y = linear(&input.reshape(&[rows.iter().product(), inputs])?, weight, bias)?;
+        return y.reshape(&[rows, &[outputs]].concat());
+    }
+    let operands: SmallVec<[&Tensor; 3]> = [input, weight].into_iter().chain(bias).collect();
     for dtype in operands.iter().map(|operand| operand.dtype()) {
         ensure!(
             dtype.widened() == weight.dtype().widened(),
@@ -135,11 +140,11 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
     }
 
     let op = Op::new(name, &operands)?;
-    let dtype = factor_type(&[&x, weight]);
+    let dtype = factor_type(&[input, weight]);
     let saved = op.tracks(0).then(|| op.save_factor(1, weight, dtype)).transpose()?;
-    let y = product(&x, &weight.t()?, bias, dtype)?;
-    let (x, weight) = (op.tracks(1).then(|| op.save_input(0, &x)), saved);
-    let y = op.finish(y, move |flow| {
+    let y = product(input, &weight.t()?, bias, dtype)?;
+    let (x, weight) = (op.tracks(1).then(|| op.save_input(0, input)), saved);
+    op.finish(y, move |flow| {
         let gradient = flow.gradient()?;
         if let Some(x) = x.as_ref().filter(|_| flow.wants(1)) {
             flow.add_product(1, &gradient.t()?, &flow.saved(x)?)?;
@@ -148,8 +153,7 @@ pub fn linear(input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<
             flow.add_product(0, &gradient, &flow.saved(weight)?)?;
         }
         flow.add_rows(&[2], &gradient)
-    })?;
-    y.reshape(&[rows, &[outputs]].concat())
+    })
 }
 
 /// Two matrices, or two batches of equally many.
@@ -190,7 +194,7 @@ fn suits_gemm(a: &Tensor, b: &Tensor) -> bool {
 /// `a · b + bias` as `dtype`, with no gradient.
 fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Tensor> {
     let factors = factor_type(&[a, b]);
-    let (a, b, stored) = (&a.read_as(factors)?, &b.read_as(factors)?, factors.promote(dtype));
+    let (a, b, stored) = (&*a.read_as(factors)?, &*b.read_as(factors)?, factors.promote(dtype));
     let bias = bias.map(|bias| bias.read_as(stored)).transpose()?;
     let (name, [_, k, n], rank) = ("matmul", sizes(a, b), a.rank());
     let mut shape: Dims = a.layout.shape.clone();
@@ -198,12 +202,12 @@ fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Resul
     check_shape(name, &shape)?;
     if suits_gemm(a, b) {
         let whole = |bias: &Tensor| bias.layout.offset == 0 && bias.is_contiguous();
-        let bias =
-            bias.map(|bias| if whole(&bias) { Ok(bias) } else { bias.copy() }).transpose()?;
-        let matrices = [a.as_matrices()?, b.as_matrices()?];
-        let inputs: SmallVec<[&Tensor; 3]> = matrices.iter().chain(&bias).collect();
+        let copy = bias.as_deref().filter(|bias| !whole(bias)).map(Tensor::copy).transpose()?;
+        let (left, right) = (a.as_matrices()?, b.as_matrices()?);
+        let mut inputs = SmallVec::<[&Tensor; 3]>::from_slice(&[&left, &right]);
+        inputs.extend(copy.as_ref().or(bias.as_deref()));
         let [y] = gemm(a, b, false).launch(name, &inputs, [Output::contiguous(stored, &shape)])?;
-        return y.to_dtype(dtype);
+        return y.into_dtype(dtype);
     }
     let (times, wide) = (formula!(|a, b| a * b), factors.widened());
     let y = if k == 1 {
@@ -214,7 +218,7 @@ fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Resul
         times.fold(name, Fold::Sum, &[&a.unsqueeze(-1)?, &b.unsqueeze(-3)?], &[], &folded)?[0]
             .to_dtype(wide)?
     };
-    bias.map_or(Ok(y.clone()), |bias| y + bias)?.to_dtype(dtype)
+    bias.map_or(Ok(y.clone()), |bias| y + &*bias)?.to_dtype(dtype)
 }
 
 /// A kernel on the sum so far if it accumulates, then `a` and `b`, then the bias if there is one.
@@ -222,7 +226,8 @@ fn gemm(a: &Tensor, b: &Tensor, accumulate: bool) -> Kernel {
     let (tf32, flops) = (a.device().tf32(), 2.0 * a.len() as f64 * sizes(a, b)[2] as f64);
     let kernel = Kernel::new(move |launch| {
         let inputs = &launch.inputs[usize::from(accumulate)..];
-        let [a, b, output] = &[&inputs[0], &inputs[1], &launch.outputs[0]].map(batch_of);
+        let (a, b) = (&batch_of(&inputs[0]), &batch_of(&inputs[1]));
+        let output = &batch_of(&launch.outputs[0]);
         launch.backend.matmul(&Matmul { a, b, bias: inputs.get(2), output, accumulate, tf32 })
     });
     kernel.flops(flops)

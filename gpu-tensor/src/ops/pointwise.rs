@@ -1,5 +1,7 @@
 //! Elementwise ops. Each is one formula, from which its kernels and its gradients follow.
 
+use std::borrow::Cow;
+
 use super::Operand;
 use super::arguments::sealed::{Resolve, Resolved};
 use super::map::Wanted;
@@ -287,6 +289,22 @@ impl Tensor {
             return Ok(self.unchanged());
         }
         self.nested_as("contiguous", &(0..self.rank()).collect::<Dims>())
+    }
+
+    /// [`Tensor::contiguous`] for an op's insides, which need no tensor of their own.
+    #[inline]
+    pub(crate) fn in_rows(&self) -> Result<Cow<'_, Self>> {
+        if self.is_contiguous() {
+            Ok(Cow::Borrowed(self))
+        } else {
+            self.contiguous().map(Cow::Owned)
+        }
+    }
+
+    /// [`Tensor::to_dtype`], likewise.
+    #[inline]
+    pub(crate) fn into_dtype(self, dtype: DType) -> Result<Self> {
+        if self.dtype() == dtype { Ok(self) } else { self.to_dtype(dtype) }
     }
 
     /// The same values with no gaps, and the axes nested as `order` lists them, outermost first.

@@ -1,5 +1,6 @@
 //! Where mixed precision rounds to `bf16`, and where it widens again.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use crate::device::Precision;
@@ -28,14 +29,20 @@ impl Tensor {
         self.to_dtype(self.dtype().widened())
     }
 
-    /// The values for a kernel to read as `dtype`, with no gradient. What is broadcast stays so.
+    /// The values for a kernel to read as `dtype`. What is broadcast stays so.
     ///
     /// An op saves the original and converts it again for its gradient, since a saved copy would
     /// add to the bytes of an input that is held anyway.
-    pub(super) fn read_as(&self, dtype: DType) -> Result<Self> {
+    #[inline]
+    pub(super) fn read_as(&self, dtype: DType) -> Result<Cow<'_, Self>> {
         if self.dtype() == dtype {
-            return Ok(self.untracked());
+            Ok(Cow::Borrowed(self))
+        } else {
+            self.converted(dtype).map(Cow::Owned)
         }
+    }
+
+    fn converted(&self, dtype: DType) -> Result<Self> {
         if let Some(rounded) = self.rounded_weight(dtype)? {
             return Ok(rounded);
         }

@@ -115,7 +115,7 @@ let key = self.next_key();
         shape.push(samples);
         check_shape(name, &shape)?;
 
-        let weights = weights.widened()?.contiguous()?.reshape(&[rows, columns])?;
+        let weights = weights.widened()?.contiguous()?.into_shape(&[rows, columns])?;
         weights.device().attempt(|| {
             let GeneratorState { seed, draws: draw } = self.draw();
             let kernel = Kernel::new(move |launch| {
@@ -125,7 +125,7 @@ let key = self.next_key();
             });
             let output = Output::contiguous(DType::I64, &[rows, samples]);
             let [drawn] = kernel.checking(Checked::Weights).launch(name, &[&weights], [output])?;
-            drawn.reshape(&shape)
+            drawn.into_shape(&shape)
         })
     }
 }

@@ -43,7 +43,7 @@ impl Tensor {
             self.shape()
         );
         let mut shape = dims_by_axis(counts.len() - self.rank(), |_| 1);
-        shape.extend_from_slice(self.shape());
+        shape.extend(self.shape().iter().copied());
         let mut tiled = self.unchanged();
         for (axis, &count) in counts.iter().enumerate().rev().filter(|&(_, &count)| count != 1) {
             let [outer, inner] =
@@ -107,7 +107,7 @@ impl Tensor {
     pub fn pad_reflect(&self, axes: impl Axes, [before, after]: [usize; 2]) -> Result<Self> {
         let name = "pad_reflect";
         let _scope = scope::composite(name);
-        self.listed(name, &axes)?.into_iter().try_fold(self.unchanged(), |padded, axis| {
+        self.listed(name, &axes)?.iter().try_fold(self.unchanged(), |padded, &axis| {
             let (size, shape, axis) = (self.shape()[axis], self.shape(), axis as isize);
             ensure!(
                 before.max(after) < size,

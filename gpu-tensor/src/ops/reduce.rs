@@ -34,7 +34,7 @@ impl Tensor {
         let sum = identity().fold(name, Fold::Sum, &[self], &[], folded)?.swap_remove(0);
         let (kept, dtype) = (folded.kept_shape(self.shape()), self.dtype());
         op.finish(divide(sum)?, move |flow| {
-            let gradient = divide(flow.gradient()?)?.reshape(&kept)?.to_dtype(dtype)?;
+            let gradient = divide(flow.gradient()?)?.into_shape(&kept)?.into_dtype(dtype)?;
             flow.add(0, gradient.expand(flow.input_shape(0))?)
         })
     }
@@ -168,7 +168,7 @@ impl Formula {
         let (gone, mut order): (Dims, Dims) =
             in_memory.iter().copied().partition(|&axis| folded.mask[axis]);
         let kept = order.len();
-        order.extend(gone);
+        order.extend(gone.iter().copied());
         let along_memory =
             in_memory.iter().rfind(|&&axis| shape[axis] > 1).is_none_or(|&axis| folded.mask[axis]);
         let innermost = in_memory.iter().rev().filter(|&&axis| shape[axis] > 1);
@@ -181,30 +181,16 @@ impl Formula {
                 .permute(&(0..shape.len()).filter(|&axis| !folded.mask[axis]).collect::<Dims>());
         }
 
-        let mut results = if folded.count(&shape) == 0 {
+        if folded.count(&shape) == 0 {
             let neutral = Tensor::full(&[layout.len()], fold == Fold::Product, dtype, device)?;
-            vec![neutral; self.outputs()]
-        } else {
-            let reduction = Reduction {
-                fold,
-                shape: order.iter().map(|&axis| shape[axis]).collect(),
-                kept,
-                along_memory,
-                in_eights,
-            };
-            let work = Work::Reduce(Pointwise { arithmetic: dtype, ..pointwise }, reduction);
-            let output = Output::contiguous(dtype, &[layout.len()]);
-            let results = record(
-                device,
-                scope::tag(name),
-                work,
-                nested_reads(inputs, &shape, &order),
-                &repeated(&output, self.outputs()),
-            )?;
-            results[0].realize()?;
-            results
-        };
-        results.iter_mut().for_each(|result| result.layout = layout.clone());
-        Ok(results)
+            return Ok(Tensors::from_elem(neutral.with_layout(layout), self.outputs()));
+        }
+        let reduction = Reduction { fold, kept, along_memory, in_eights };
+        let work = Work::Reduce(Pointwise { arithmetic: dtype, ..pointwise }, reduction);
+        let output = Output::contiguous(dtype, &[layout.len()]);
+        let (reads, outputs) =
+            (nested_reads(inputs, &shape, &order), repeated(&output, self.outputs()));
+        let values = record(device, scope::tag(name), work, reads, &outputs)?;
+        Ok(Tensor::adopt_all(device, &values, dtype, &layout))
     }
 }

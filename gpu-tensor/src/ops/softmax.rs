@@ -52,7 +52,8 @@ impl Tensor {
         run: impl Fn(&mut Launch<'_>, &Rows<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let (axis, last) = (self.axis(name, axis)?, self.rank() - 1);
-        let lines = self.with_layout(self.layout.transpose(axis, last)).contiguous()?;
+        let lines = self.with_layout(self.layout.transpose(axis, last));
+        let lines = lines.in_rows()?;
         let matrix = [lines.shape()[..last].iter().product(), lines.shape()[last]];
         let kernel = Kernel::new(move |launch| {
             let (input, output) = (&launch.inputs[0], &launch.outputs[0]);
@@ -86,7 +87,8 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
         targets.shape()
     );
 
-    let targets = targets.as_indices(name)?.contiguous()?;
+    let targets = targets.as_indices(name)?;
+    let targets = targets.in_rows()?;
     let kernel = Kernel::new(move |launch| {
         let ([logits, targets], [loss, max, log_sum]) = (launch.inputs(), launch.outputs());
         let check = launch.check;
@@ -100,21 +102,19 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
             check,
         })
     });
-    let outputs = [(); 3].map(|()| Output::contiguous(logits.dtype().widened(), targets.shape()));
-    let [loss, max, log_sum] = kernel.checking(Checked::Class).launch(
-        name,
-        &[&logits.contiguous()?, &targets],
-        outputs,
-    )?;
+    let output = Output::contiguous(logits.dtype().widened(), targets.shape());
+    let outputs = [output.clone(), output.clone(), output];
+    let [loss, max, log_sum] =
+        kernel.checking(Checked::Class).launch(name, &[&*logits.in_rows()?, &targets], outputs)?;
 
     let logits = op.save_input(0, logits);
-    let [targets, max, log_sum] = [targets, max, log_sum].map(|tensor| op.save(&tensor));
+    let column = |rows: &Tensor| op.save(&rows.with_layout(rows.layout.unsqueeze(1)));
+    let (targets, max, log_sum) = (column(&targets), column(&max), column(&log_sum));
     op.finish(loss, move |flow| {
         let logits = flow.saved(&logits)?;
-        let column = |saved| flow.saved(saved)?.unsqueeze(1);
-        let (targets, max, log_sum) = (column(&targets)?, column(&max)?, column(&log_sum)?);
-        let every_class = targets.expand(logits.shape())?;
-        let is_target = every_class.eq(Tensor::arange(logits.shape()[1], logits.device())?)?;
+        let (max, log_sum) = (flow.saved(&max)?, flow.saved(&log_sum)?);
+        let targets = flow.saved(&targets)?;
+        let is_target = targets.is_own_column(logits.shape()[1])?;
         let gradient = flow.gradient()?.unsqueeze(1)?;
         let gradient = if flow.is_recorded() {
             let formula = formula!(|p, is_target, g| (p - is_target) * g);
@@ -126,7 +126,9 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
         flow.add(
             0,
             match ignored {
-                Some(ignored) => every_class.eq(ignored)?.if_else(0, gradient)?,
+                Some(ignored) => {
+                    targets.expand(logits.shape())?.eq(ignored)?.if_else(0, gradient)?
+                }
                 None => gradient,
             },
         )

@@ -27,6 +27,13 @@ impl Tensor {
         }
     }
 
+    /// [`Tensor::reshape`], for a tensor that is not needed afterwards.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn into_shape(self, shape: &[usize]) -> Result<Self> {
+        if shape == self.shape() { Ok(self) } else { self.reshape(shape) }
+    }
+
     /// The same tensor as a node of its own in the graph.
     pub(crate) fn alias(&self) -> Result<Self> {
         self.reshaped("alias", self.layout.clone())

@@ -31,7 +31,7 @@ pub(super) fn run(cpu: &mut Cpu, map: &Map<'_>) {
         launch_on(&order, &|layout| layout.narrow(across, width - width % STRIP, width % STRIP));
     }
     let within_strip = order.len();
-    order.retain(|&axis| axis != across && axis != down);
+    order = order.iter().copied().filter(|&axis| axis != across && axis != down).collect();
     order.extend([across, down, within_strip]);
     launch_on(&order, &|layout| {
         let mut strips = layout.slice(across, 0, width / STRIP, STRIP);

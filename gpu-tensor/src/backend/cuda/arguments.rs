@@ -40,9 +40,10 @@ impl Arguments {
     /// Fields of 8 bytes: pointers, `u64` and `i64`.
     pub fn words(&mut self, words: impl IntoIterator<Item = u64>) -> &mut Self {
         self.align();
-        words
-            .into_iter()
-            .for_each(|word| self.halves.extend_from_slice(&[word as u32, (word >> 32) as u32]));
+        for word in words {
+            self.halves.push(word as u32);
+            self.halves.push((word >> 32) as u32);
+        }
         self
     }
 

@@ -19,7 +19,7 @@ impl Cuda {
         first_entry.layout.strides[axis] = 0;
         let axes = Axes::collapse(
             dense.shape(),
-            dense.layout.memory_order(),
+            dense.layout.memory_order().iter().copied(),
             [&first_entry, dense, index].into_iter(),
         );
         self.launch_indexed("gather", indexed, &axes, 1)
@@ -27,7 +27,8 @@ impl Cuda {
 
     pub(super) fn launch_scatter_add(&mut self, indexed: &Indexed<'_>) -> Result<()> {
         let Indexed { sparse, dense, index, axis, .. } = *indexed;
-        let others = dense.layout.memory_order().into_iter().filter(|&other| other != axis);
+        let order = dense.layout.memory_order();
+        let others = order.iter().copied().filter(|&other| other != axis);
         let lines = Axes::collapse(dense.shape(), others, [sparse, dense, index].into_iter());
         let useful = sparse.shape()[axis].min(dense.shape()[axis].div_ceil(8));
         let partitions = useful.min(BUSY_THREADS / lines.len()).next_power_of_two();

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::Components;
 use crate::engine::graph::{Recipe, ValueIds};
-use crate::engine::{Engine, ValueId, Work};
+use crate::engine::{Engine, Output, Read, ValueId, Work};
 
 /// The cost model, in nanoseconds: roughly an H100 in `f32`.
 const LAUNCH_COST: f64 = 4000.0;
@@ -19,15 +19,18 @@ const FLOPS_PER_NANOSECOND: f64 = 30_000.0;
 const REACH: usize = 24;
 
 impl Engine {
-    pub(in crate::engine) fn model_cost(&self, recipe: &Recipe) -> f64 {
-        let read = recipe.reads.iter().filter_map(|read| {
-            Some(read.layout.distinct_len() as f64 * self.values[read.value?].dtype.size() as f64)
+    pub(in crate::engine) fn model_cost(
+        &self,
+        work: &Work,
+        reads: &[Read],
+        outputs: &[Output],
+    ) -> f64 {
+        let read = reads.iter().filter_map(|read| {
+            Some(read.layout.distinct_len() * self.values[read.value?].dtype.size())
         });
-        let written = recipe.results.iter().map(|(_, output)| output.bytes() as f64);
-        let flops = if let Work::Kernel(kernel) = &recipe.work { kernel.flops } else { 0.0 };
-        LAUNCH_COST
-            + read.chain(written).sum::<f64>() / BYTES_PER_NANOSECOND
-            + flops / FLOPS_PER_NANOSECOND
+        let bytes = read.chain(outputs.iter().map(Output::bytes)).fold(0, usize::saturating_add);
+        let flops = if let Work::Kernel(kernel) = work { kernel.flops } else { 0.0 };
+        LAUNCH_COST + bytes as f64 / BYTES_PER_NANOSECOND + flops / FLOPS_PER_NANOSECOND
     }
 
     /// Lower is better to evict. `None` as soon as it is known to be over `limit`, since a look at

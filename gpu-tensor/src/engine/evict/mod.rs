@@ -36,6 +36,8 @@ pub(super) struct Eviction {
     components: Components,
     /// How many bytes to keep free.
     margin: usize,
+    /// At least this many are free, so that a request with room to spare need not ask the arena.
+    known_free: usize,
     totals: Totals,
     /// The totals when this step began.
     step_start: Totals,
@@ -87,22 +89,29 @@ impl Engine {
     pub(super) fn allocate(&mut self, bytes: usize, tag: Tag) -> Result<Block> {
         let charge = Arena::charge(bytes);
         loop {
-            let refusal = self.make_room(charge).err();
+            let known_free = std::mem::take(&mut self.eviction.known_free);
+            let room = match known_free >= charge.saturating_add(self.eviction.margin) {
+                true => Ok(known_free),
+                false => self.make_room(charge),
+            };
             match self.arena.allocate(bytes, tag).map_err(Error::from) {
+                Ok(block) => {
+                    self.eviction.known_free = room.map_or(0, |free| free - charge);
+                    return Ok(block);
+                }
                 // The driver has just refused to grow, which lowers the limit: evict down to it.
-                Err(Error::OutOfMemory(_))
-                    if refusal.is_none() && self.arena.available() < charge => {}
+                Err(Error::OutOfMemory(_)) if room.is_ok() && self.arena.available() < charge => {}
                 Err(Error::OutOfMemory(mut report)) => {
-                    report.note = refusal;
+                    report.note = room.err();
                     return Err(Error::OutOfMemory(report));
                 }
-                result => return result,
+                Err(error) => return Err(error),
             }
         }
     }
 
-    /// Evicts until `bytes` fit, or says why it cannot.
-    fn make_room(&mut self, bytes: usize) -> Result<(), String> {
+    /// Evicts until `bytes` fit and returns how many are free, or says why it cannot.
+    fn make_room(&mut self, bytes: usize) -> Result<usize, String> {
         let mut available = self.arena.available();
         if available < bytes {
             self.may_evict(bytes)?;
@@ -121,7 +130,7 @@ impl Engine {
             }
             available = self.arena.available();
         }
-        Ok(())
+        Ok(available)
     }
 
     fn may_evict(&self, bytes: usize) -> Result<(), String> {
@@ -143,6 +152,7 @@ impl Engine {
 
     /// Evicts until no more than `bytes` are live, or nothing more can go.
     pub fn evict_down_to(&mut self, bytes: usize) {
+        self.eviction.known_free = 0;
         while self.arena.stats().live > bytes
             && let Some(victim) = self.choose_victim()
         {

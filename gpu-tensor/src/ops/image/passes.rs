@@ -150,10 +150,7 @@ impl Passes {
             launch.backend.convolve(&convolution, &operands)
         });
         let reads: SmallVec<[&Tensor; 3]> = reads.iter().collect();
-        let results =
-            kernel.flops(flops).scratch(scratch_bytes).record(self.name, &reads, &outputs)?;
-        results[0].realize()?;
-        Ok(results)
+        kernel.flops(flops).scratch(scratch_bytes).launch_all(self.name, &reads, &outputs)
     }
 }
 

@@ -178,9 +178,7 @@ impl Pooling {
         });
         let input = input.arranged(name, channels_last)?;
         let inputs: SmallVec<[&Tensor; 2]> = [&input].into_iter().chain(taps).collect();
-        let results = kernel.record(name, &inputs, &outputs)?;
-        results[0].realize()?;
-        Ok(results)
+        kernel.launch_all(name, &inputs, &outputs)
     }
 
     /// Arranged images as `[outer, height, width, inner]`.

@@ -1,6 +1,10 @@
 //! The time loops of an LSTM span: for each step, one matrix product and one pass over the gates.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::LazyLock;
+
+use smallvec::SmallVec;
 
 use crate::backend::program::Program;
 use crate::backend::{Backend, Matmul, Operand};
@@ -14,6 +18,14 @@ use crate::ops::matmul::batch_of;
 /// By whether the span is masked.
 static FORWARD: LazyLock<[Formula; 2]> = LazyLock::new(|| [false, true].map(forward_step));
 static BACKWARD: LazyLock<[Formula; 2]> = LazyLock::new(|| [false, true].map(backward_step));
+
+/// A formula's address, its switch, and the types of its operands.
+type Signature = (*const Formula, Option<bool>, SmallVec<[DType; 24]>);
+
+thread_local! {
+    /// Making a program takes longer than launching it, and there are only a few.
+    static PROGRAMS: RefCell<Vec<(Signature, Rc<Program>)>> = const { RefCell::new(Vec::new()) };
+}
 
 /// From the two products' sum to `h`, `c` and the activated gates.
 fn forward_step(masked: bool) -> Formula {
@@ -60,6 +72,9 @@ fn backward_step(masked: bool) -> Formula {
     })
 }
 
+/// Those of one pass over the gates.
+type Operands = SmallVec<[Operand; 24]>;
+
 #[derive(Clone, Copy)]
 pub(super) struct Span {
     pub steps: usize,
@@ -89,31 +104,30 @@ impl Span {
         Kernel::new(move |launch| {
             let [x, h0, c0, weight_ih, weight_hh, bias_ih, bias_hh] = launch.inputs();
             let [hs, c_last, c_inner, gates] = launch.outputs();
-            let [weight_ih, weight_hh] =
-                [weight_ih, weight_hh].map(|weight| weight.view(|layout| layout.transpose(0, 1)));
-            let biases = [bias_ih, bias_hh]
-                .map(|bias| bias.view(|row| row.broadcast(&[self.batch, 4 * self.hidden])));
+            let transposed = |weight: &Operand| weight.view(|layout| layout.transpose(0, 1));
+            let (weight_ih, weight_hh) = (transposed(weight_ih), transposed(weight_hh));
+            let by_row =
+                |bias: &Operand| bias.view(|row| row.broadcast(&[self.batch, 4 * self.hidden]));
+            let biases = [by_row(bias_ih), by_row(bias_hh)];
             self.multiply(launch.backend, [&all_rows(x), &weight_ih, &all_rows(gates)], false)?;
 
-            let mut program = None;
             let (mut h, mut c) = (h0.clone(), c0.clone());
             for step in 0..self.steps {
                 let sums = self.at(gates, step);
                 self.multiply(launch.backend, [&h, &weight_hh, &sums], true)?;
-                let (mut inputs, mut outputs) = (Vec::with_capacity(15), Vec::with_capacity(6));
+                let mut operands = Operands::new();
                 for all in [&sums, &biases[0], &biases[1]] {
-                    inputs.extend(self.by_gate(all));
+                    self.push_by_gate(all, &mut operands);
                 }
-                inputs.push(c);
+                operands.push(c);
                 if let Some(active) = launch.inputs.get(7) {
-                    inputs.extend([self.mask(active, step), h]);
+                    operands.extend([self.mask(active, step), h]);
                 }
                 (h, c) = (self.at(hs, step), self.cell(c_inner, c_last, step));
-                outputs.extend([h.clone(), c.clone()]);
-                outputs.extend_from_slice(&inputs[..4]);
-                let program = program
-                    .get_or_insert_with(|| self.program(&FORWARD, [&inputs, &outputs], None));
-                launch.backend.evaluate(program, &inputs, &outputs)?;
+                operands.push(h.clone());
+                operands.push(c.clone());
+                self.push_by_gate(&sums, &mut operands);
+                self.evaluate(launch.backend, &FORWARD, &operands, None)?;
             }
             Ok(())
         })
@@ -126,25 +140,22 @@ impl Span {
         Kernel::new(move |launch| {
             let [gates, c_inner, c_last, c0, weight_hh, d_hs, d_c_last] = launch.inputs();
             let [d_gates, d_c, d_carried] = launch.outputs();
-            let mut programs = [None, None];
             for step in (0..self.steps).rev() {
                 let (carries, d_output) = (step + 1 < self.steps, self.at(d_hs, step));
                 let c_before =
                     if step == 0 { c0.clone() } else { self.cell(c_inner, c_last, step - 1) };
                 let arriving = if carries { [d_carried, d_c] } else { [&d_output, d_c_last] };
-                let (mut inputs, mut outputs) = (Vec::with_capacity(10), Vec::with_capacity(6));
-                inputs.extend(self.by_gate(&self.at(gates, step)));
-                inputs.extend([self.cell(c_inner, c_last, step), c_before, d_output.clone()]);
-                inputs.extend(arriving.into_iter().cloned());
-                inputs.extend(launch.inputs.get(7).map(|active| self.mask(active, step)));
+                let mut operands = Operands::new();
+                self.push_by_gate(&self.at(gates, step), &mut operands);
+                operands.push(self.cell(c_inner, c_last, step));
+                operands.push(c_before);
+                operands.extend([&d_output].into_iter().chain(arriving).cloned());
+                operands.extend(launch.inputs.get(7).map(|active| self.mask(active, step)));
                 let d_sums = self.at(d_gates, step);
-                outputs.extend(self.by_gate(&d_sums));
-                outputs.push(d_c.clone());
-                outputs.extend(self.masked.then(|| d_carried.clone()));
-                let program = programs[usize::from(carries)].get_or_insert_with(|| {
-                    self.program(&BACKWARD, [&inputs, &outputs], Some(carries))
-                });
-                launch.backend.evaluate(program, &inputs, &outputs)?;
+                self.push_by_gate(&d_sums, &mut operands);
+                operands.push(d_c.clone());
+                operands.extend(self.masked.then(|| d_carried.clone()));
+                self.evaluate(launch.backend, &BACKWARD, &operands, Some(carries))?;
                 if step > 0 {
                     self.multiply(launch.backend, [&d_sums, weight_hh, d_carried], self.masked)?;
                 }
@@ -153,25 +164,40 @@ impl Span {
         })
     }
 
-    /// `operands` are the inputs and the outputs.
-    fn program(
+    /// `operands` are the inputs and then the outputs.
+    fn evaluate(
         self,
-        formulas: &[Formula; 2],
-        operands: [&[Operand]; 2],
+        backend: &mut dyn Backend,
+        formulas: &'static [Formula; 2],
+        operands: &[Operand],
         switch: Option<bool>,
-    ) -> Program {
-        let [inputs, outputs] = operands.map(|all| all.iter().map(|operand| operand.dtype));
-        let (formula, scalars) = (&formulas[usize::from(self.masked)], switch.map(Into::into));
-        formula.program(inputs, scalars.as_slice(), self.dtype.widened()).stored_as(outputs)
+    ) -> Result<()> {
+        let formula = &formulas[usize::from(self.masked)];
+        let signature: Signature =
+            (formula, switch, operands.iter().map(|operand| operand.dtype).collect());
+        let program = PROGRAMS.with_borrow_mut(|programs| {
+            if let Some((_, program)) = programs.iter().find(|(known, _)| *known == signature) {
+                return Rc::clone(program);
+            }
+            let (inputs, outputs) = signature.2.split_at(formula.inputs());
+            let scalars = switch.map(Into::into);
+            let program =
+                formula.program(inputs.iter().copied(), scalars.as_slice(), self.dtype.widened());
+            let program = Rc::new(program.stored_as(outputs.iter().copied()));
+            programs.push((signature, Rc::clone(&program)));
+            program
+        });
+        let (inputs, outputs) = operands.split_at(formula.inputs());
+        backend.evaluate(&program, inputs, outputs)
     }
 
     fn multiply(
         self,
         backend: &mut dyn Backend,
-        matrices: [&Operand; 3],
+        [a, b, output]: [&Operand; 3],
         accumulate: bool,
     ) -> Result<()> {
-        let [a, b, output] = &matrices.map(batch_of);
+        let (a, b, output) = (&batch_of(a), &batch_of(b), &batch_of(output));
         backend.matmul(&Matmul { a, b, bias: None, output, accumulate, tf32: self.tf32 })
     }
 
@@ -188,9 +214,12 @@ impl Span {
         }
     }
 
-    fn by_gate(self, gates: &Operand) -> impl Iterator<Item = Operand> {
-        (0..4)
-            .map(move |gate| gates.view(|layout| layout.narrow(1, gate * self.hidden, self.hidden)))
+    fn push_by_gate(self, gates: &Operand, operands: &mut Operands) {
+        let mut gate = gates.view(|layout| layout.narrow(1, 0, self.hidden));
+        for _ in 0..4 {
+            operands.push(gate.clone());
+            gate.layout.offset += self.hidden * gate.layout.strides[1];
+        }
     }
 
     fn mask(self, active: &Operand, step: usize) -> Operand {

@@ -2,6 +2,8 @@
 
 mod kernels;
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
 use super::matmul::linear;
@@ -58,26 +60,28 @@ pub fn lstm_span(
     let span = Span { reverse, tf32: input.device().tf32(), ..check(&inputs, active)? };
     let Span { steps, batch, hidden, dtype, .. } = span;
 
-    let mut operands =
-        inputs.iter().map(|input| input.contiguous()).collect::<Result<SmallVec<[Tensor; 8]>>>()?;
-    let save = |(index, input)| match index {
-        WEIGHT_IH | WEIGHT_HH => op.save_factor(index, input, dtype),
-        _ => Ok(op.save_input(index, input)),
-    };
-    let saved =
-        op.is_tracked().then(|| operands.iter().enumerate().map(save).collect()).transpose()?;
+    let mut operands = SmallVec::<[Cow<'_, Tensor>; 8]>::new();
+    let mut saved = Vec::with_capacity(if op.is_tracked() { inputs.len() } else { 0 });
+    for (index, input) in inputs.iter().enumerate() {
+        operands.push(input.in_rows()?);
+        match index {
+            _ if !op.is_tracked() => {}
+            WEIGHT_IH | WEIGHT_HH => saved.push(op.save_factor(index, &operands[index], dtype)?),
+            _ => saved.push(op.save_input(index, &operands[index])),
+        }
+    }
     for (index, operand) in operands.iter_mut().enumerate().take(BIASES[0]) {
         let wanted = if index == C0 { dtype.widened() } else { dtype };
         if operand.dtype() != wanted {
-            *operand = operand.read_as(wanted)?.contiguous()?;
+            *operand = Cow::Owned(operand.read_as(wanted)?.contiguous()?);
         }
     }
     if biases.is_none() {
         let zeros = Tensor::zeros(&[], dtype, input.device())?.expand(&[4 * hidden])?;
-        operands.extend([zeros.clone(), zeros]);
+        operands.extend([zeros.clone(), zeros].map(Cow::Owned));
     }
-    operands.extend(active.cloned());
-    operands[X] = by_step(&operands[X]);
+    operands.extend(active.map(Cow::Borrowed));
+    operands[X] = Cow::Owned(by_step(&operands[X]));
     let outputs = [
         Output::contiguous(dtype, &[steps, batch, hidden]),
         Output::contiguous(dtype.widened(), &[batch, hidden]),
@@ -85,18 +89,20 @@ pub fn lstm_span(
         Output::contiguous(dtype, &[steps, batch, 4 * hidden]),
     ];
     let kernel = span.forward().flops(span.flops(weight_ih.shape()[1] + hidden));
-    let [hs, c_last, c_inner, gates] =
-        kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
+    let reads: SmallVec<[&Tensor; 8]> = operands.iter().map(|operand| &**operand).collect();
+    let [mut hs, c_last, c_inner, gates] = kernel.launch(NAME, &reads, outputs)?;
 
-    let hs = if input.rank() == 3 { hs } else { hs.with_layout(hs.layout.select(0, 0)) };
+    if input.rank() == 2 {
+        hs.layout = hs.layout.select(0, 0);
+    }
     let mut outputs = [hs, c_last];
-    if let Some(inputs) = saved {
+    if op.is_tracked() {
         let kept = Kept {
             span,
-            inputs,
+            inputs: saved,
             // One step's weight gradient reads only the state before it.
             hs: (steps > 1).then(|| op.save(&outputs[0])),
-            insides: [&gates, &c_inner, &outputs[1]].map(|tensor| op.save(tensor)),
+            insides: [op.save(&gates), op.save(&c_inner), op.save(&outputs[1])],
             active: active.map(|active| op.save(active)),
         };
         op.finish_all(&mut outputs, move |flow| {
@@ -113,8 +119,8 @@ fn by_step(tensor: &Tensor) -> Tensor {
 }
 
 fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
-    let (&[steps, batch, features], &[_, hidden]) =
-        (by_step(inputs[X]).shape(), inputs[WEIGHT_HH].shape())
+    let (&[.., batch, features], &[_, hidden], 2..=3) =
+        (inputs[X].shape(), inputs[WEIGHT_HH].shape(), inputs[X].rank())
     else {
         let (input, weight) = (inputs[X].shape(), inputs[WEIGHT_HH].shape());
         return Err(Error::invalid(
@@ -122,6 +128,7 @@ fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
             format!("the input {input:?} must have 2 or 3 axes, and weight_hh {weight:?} 2"),
         ));
     };
+    let steps = if inputs[X].rank() == 3 { inputs[X].shape()[0] } else { 1 };
     ensure!(
         steps > 0 && features > 0 && hidden > 0,
         NAME,
@@ -168,18 +175,22 @@ struct Kept {
 impl Kept {
     fn backward(&self, flow: &mut Flow<'_>) -> Result<()> {
         let span @ Span { steps, batch, hidden, dtype, masked, .. } = self.span;
-        let read = self.insides.iter().chain([&self.inputs[C0], &self.inputs[WEIGHT_HH]]);
-        let mut operands =
-            read.map(|saved| flow.saved(saved)).collect::<Result<SmallVec<[Tensor; 8]>>>()?;
-        let weight_hh = operands[4].read_as(dtype)?;
-        (operands[3], operands[4]) = (operands[3].widened()?, weight_hh.clone());
-        let shapes: [&[usize]; 2] = [&[steps, batch, hidden], &[batch, hidden]];
-        for (output, shape) in shapes.into_iter().enumerate() {
-            let zeros = || Tensor::zeros(&[], dtype, weight_hh.device())?.expand(shape);
-            operands.push(flow.gradient_of(output).map_or_else(zeros, Ok)?);
-        }
-        operands[5] = by_step(&operands[5]);
-        operands.extend(self.active.as_ref().map(|active| flow.saved(active)).transpose()?);
+        let [gates, c_inner, c_last] = &self.insides;
+        let (gates, c_inner, c_last) =
+            (flow.saved(gates)?, flow.saved(c_inner)?, flow.saved(c_last)?);
+        let weight_hh = flow.saved(&self.inputs[WEIGHT_HH])?;
+        let weight_hh = weight_hh.read_as(dtype)?;
+        let c0 = flow.saved(&self.inputs[C0])?.into_dtype(dtype.widened())?;
+        let zeros = |shape: &[usize]| Tensor::zeros(&[], dtype, weight_hh.device())?.expand(shape);
+        let d_hs = flow
+            .gradient_of(0)
+            .map_or_else(|| zeros(&[steps, batch, hidden]), |d_hs| Ok(by_step(&d_hs)))?;
+        let d_c_last = flow.gradient_of(1).map_or_else(|| zeros(&[batch, hidden]), Ok)?;
+        let active = self.active.as_ref().map(|active| flow.saved(active)).transpose()?;
+        let mut reads = SmallVec::<[&Tensor; 8]>::from_slice(&[
+            &gates, &c_inner, &c_last, &c0, &weight_hh, &d_hs, &d_c_last,
+        ]);
+        reads.extend(&active);
         let carried_rows = if steps > 1 || masked { batch } else { 0 };
         let outputs = [
             Output::contiguous(dtype, &[steps, batch, 4 * hidden]),
@@ -187,9 +198,9 @@ impl Kept {
             Output::contiguous(dtype.widened(), &[carried_rows, hidden]),
         ];
         let kernel = span.backward().flops(span.flops(hidden));
-        let [d_gates, d_c0, d_carried] =
-            kernel.launch(NAME, &operands.iter().collect::<SmallVec<[_; 8]>>(), outputs)?;
-        drop(operands);
+        let [d_gates, d_c0, d_carried] = kernel.launch(NAME, &reads, outputs)?;
+        drop(reads);
+        drop((c0, d_hs, d_c_last));
 
         // Some steps of a contiguous sequence, as one matrix.
         let rows = |sequence: &Tensor, start: usize, len: usize| {

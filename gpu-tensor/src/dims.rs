@@ -139,8 +139,12 @@ impl<'a> IntoIterator for &'a Dims {
 }
 
 impl Hash for Dims {
+    #[inline]
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        self[..].hash(hasher);
+        match self.padded() {
+            Some(numbers) => numbers.iter().for_each(|&number| hasher.write_usize(number)),
+            None => self[..].hash(hasher),
+        }
     }
 }
 

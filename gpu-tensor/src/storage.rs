@@ -1,5 +1,6 @@
 //! Handles on the engine's values, and the one way in which ops make them.
 
+use std::borrow::Borrow;
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
@@ -8,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::device::Device;
 use crate::dtype::DType;
-use crate::engine::{Blank, Engine, Kernel, Output, Read, RecipeId, ValueId, ValueIds, Work};
+use crate::engine::{Engine, Kernel, Links, Output, Read, RecipeId, ValueId, ValueIds, Work};
 use crate::error::{Result, ensure};
 use crate::layout::{Layout, MAX_RANK};
 use crate::parameter::WeakParameter;
@@ -83,13 +84,12 @@ pub(crate) fn record(
     device: &Device,
     tag: Tag,
     work: Work,
-    reads: impl Iterator<Item = Read>,
+    reads: impl Iterator<Item = Read<impl Borrow<Layout>>>,
     outputs: &[Output],
 ) -> Result<ValueIds> {
     let mut engine = device.engine();
-    let mut blank = engine.blank();
-    blank.reads.extend(reads);
-    submit(&mut engine, device, tag, work, blank, outputs)
+    let reads = engine.link(reads);
+    submit(&mut engine, device, tag, work, reads, outputs)
 }
 
 /// The rest of [`record`], of which there need be only one copy.
@@ -98,7 +98,7 @@ fn submit(
     device: &Device,
     tag: Tag,
     work: Work,
-    blank: Blank,
+    reads: Links,
     outputs: &[Output],
 ) -> Result<ValueIds> {
     let leasing = scope::current().leasing == Some(device.identity());
@@ -107,9 +107,9 @@ fn submit(
         let waits = matches!(&work, Work::Kernel(kernel) if kernel.has_base());
         let values = match work {
             Work::Map(pointwise) => {
-                return engine.record_map(pointwise, blank, outputs, tag, lease);
+                return engine.record_map(pointwise, reads, outputs, tag, lease);
             }
-            work => engine.record(work, blank, outputs, tag, lease),
+            work => engine.record(work, reads, outputs, tag, lease),
         };
         if waits { Ok(values) } else { engine.realize_new(values) }
     })

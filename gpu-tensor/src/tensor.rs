@@ -47,8 +47,8 @@ impl Tensor {
         if scope::is_grad_enabled() { self.clone() } else { self.untracked() }
     }
 
-    pub(crate) fn read(&self) -> Read {
-        Read { value: Some(self.storage.value), layout: self.layout.clone() }
+    pub(crate) fn read(&self) -> Read<&Layout> {
+        Read { value: Some(self.storage.value), layout: &self.layout }
     }
 
     /// The size of each axis.

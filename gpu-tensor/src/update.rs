@@ -192,8 +192,8 @@ impl<'a> Update<'a> {
                 Contents::Bytes(bytes) => Source::Host(bytes),
                 Contents::Formula(pointwise, inputs) => {
                     let inputs = std::mem::take(inputs);
-                    let reads: Reads =
-                        values().map(Tensor::read).chain(inputs.iter().map(Tensor::read)).collect();
+                    let read = |tensor: &Tensor| tensor.read().owned();
+                    let reads: Reads = values().map(read).chain(inputs.iter().map(read)).collect();
                     let mut engine = device.engine();
                     reads
                         .iter()

@@ -5,11 +5,12 @@
 use gpu_alloc::Tag;
 use smallvec::SmallVec;
 
-use super::graph::{Blank, Recipe, ValueIds};
+use super::graph::{Link, Links, Recipe, ValueIds};
 use super::{Engine, Output, Pointwise, Read, Reads, RecipeId, ValueId, Work};
 use crate::backend::program::{Operation, Program, Register};
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::layout::Layout;
 
 /// A pointwise result stays a recipe while, with all that it inlines, it is within these.
 const LAZY_TERMS: usize = 64;
@@ -63,19 +64,20 @@ impl Engine {
     pub fn record_map(
         &mut self,
         pointwise: Pointwise,
-        blank: Blank,
+        reads: Links,
         outputs: &[Output],
         tag: Tag,
         lease: Option<&mut Vec<RecipeId>>,
     ) -> Result<ValueIds> {
-        for read in &blank.reads {
-            if let Some(id) =
-                read.value.filter(|&id| self.is_pending(id) && self.inlinable(read).is_none())
+        for read in &reads {
+            if let Some(id) = read
+                .value
+                .filter(|&id| self.is_pending(id) && self.inlinable(self.read_of(read)).is_none())
             {
                 self.realize(id)?;
             }
         }
-        let values = self.record(Work::Map(pointwise), blank, outputs, tag, lease);
+        let values = self.record(Work::Map(pointwise), reads, outputs, tag, lease);
         let lazy = |recipe: &Recipe| {
             recipe.weight.terms <= LAZY_TERMS && recipe.weight.operands <= LAZY_OPERANDS
         };
@@ -89,7 +91,7 @@ impl Engine {
         self.values[id].recipe.is_some_and(|recipe| self.recipes[recipe].pending)
     }
 
-    pub(super) fn weigh(&self, work: &Work, reads: &[Read]) -> Weight {
+    pub(super) fn weigh(&self, work: &Work, reads: &[Link]) -> Weight {
         let Work::Map(Pointwise { formula, .. }) = work else { return Weight::default() };
         let mut weight =
             Weight { terms: formula.terms(), cost: formula.cost(), ..Weight::default() };
@@ -98,7 +100,7 @@ impl Engine {
             let part = match value.recipe.map(|id| &self.recipes[id]) {
                 Some(recipe) if recipe.pending => recipe.weight,
                 _ => {
-                    let bytes_read = read.layout.distinct_len() * value.dtype.size();
+                    let bytes_read = self.layouts.distinct_len(read.layout) * value.dtype.size();
                     Weight { operands: 1, bytes_read, ..Weight::default() }
                 }
             };
@@ -110,8 +112,14 @@ impl Engine {
         weight
     }
 
+    pub(super) fn reads_of(&self, recipe: &Recipe) -> SmallVec<[Read<&Layout>; 8]> {
+        let mut reads = SmallVec::new();
+        recipe.reads.iter().for_each(|link| reads.push(self.read_of(link)));
+        reads
+    }
+
     /// The recipe behind `read`, if computing it in passing beats storing it.
-    fn inlinable(&self, read: &Read) -> Option<(RecipeId, &Recipe, &Pointwise)> {
+    fn inlinable(&self, read: Read<&Layout>) -> Option<(RecipeId, &Recipe, &Pointwise)> {
         let value = &self.values[read.value?];
         let id = value.recipe.filter(|_| self.settings.fusion && !value.is_real())?;
         let recipe = &self.recipes[id];
@@ -145,7 +153,7 @@ impl Engine {
         plan: &mut Plan,
         recipe: Option<RecipeId>,
         pointwise: &Pointwise,
-        reads: &[Read],
+        reads: &[Read<&Layout>],
         outputs: impl Iterator<Item = DType>,
     ) {
         plan.clear();
@@ -171,17 +179,17 @@ impl Planner<'_> {
         &mut self,
         sole_path: Option<RecipeId>,
         pointwise: &Pointwise,
-        reads: &[Read],
+        reads: &[Read<&Layout>],
     ) -> SmallVec<[Register; 8]> {
         let inputs: SmallVec<[Register; 8]> =
-            reads.iter().map(|read| self.read(sole_path, read)).collect();
+            reads.iter().map(|&read| self.read(sole_path, read)).collect();
         let Pointwise { formula, scalars, arithmetic } = pointwise;
         formula.lower(&mut self.plan.program, *arithmetic, &inputs, scalars)
     }
 
-    fn read(&mut self, reader: Option<RecipeId>, read: &Read) -> Register {
+    fn read(&mut self, reader: Option<RecipeId>, read: Read<&Layout>) -> Register {
         let same =
-            |known: &Read| known.value == read.value && known.layout.same_elements(&read.layout);
+            |known: &Read| known.value == read.value && known.layout.same_elements(read.layout);
         if let Some(&(_, register)) = self.plan.known.iter().find(|(known, _)| same(known)) {
             return register;
         }
@@ -189,7 +197,7 @@ impl Planner<'_> {
             reader.is_some() && read.value.is_some_and(|id| self.engine.is_sole_reader(reader, id));
         let register = self.inline(read, sole).unwrap_or_else(|| {
             let input = self.plan.leaves.len() as u16;
-            self.plan.leaves.push(Leaf { read: read.clone(), sole });
+            self.plan.leaves.push(Leaf { read: read.owned(), sole });
             match read.value {
                 Some(id) => {
                     self.plan.program.push(Operation::Load(input), self.engine.values[id].dtype)
@@ -197,31 +205,30 @@ impl Planner<'_> {
                 None => self.plan.program.push(Operation::Position(input), DType::I64),
             }
         });
-        self.plan.known.push((read.clone(), register));
+        self.plan.known.push((read.owned(), register));
         register
     }
 
-    fn inline(&mut self, read: &Read, sole: bool) -> Option<Register> {
+    fn inline(&mut self, read: Read<&Layout>, sole: bool) -> Option<Register> {
         let (id, recipe, pointwise) = self.engine.inlinable(read)?;
         let terms = self.terms + pointwise.formula.terms();
         let operands = self.operands + recipe.reads.len() - 1;
         if terms > KERNEL_TERMS || operands > KERNEL_OPERANDS {
             return None;
         }
-        let output = &recipe.results[0].1;
+        let (engine, output) = (self.engine, recipe.results[0]);
         let composed: Reads;
-        let reads = if read.layout.same_elements(&output.layout) {
-            &recipe.reads
-        } else {
-            let through = |inner: &Read| {
-                Some(Read { value: inner.value, layout: inner.layout.through(&read.layout)? })
+        let mut reads = engine.reads_of(recipe);
+        if !read.layout.same_elements(&engine.layouts[output.layout]) {
+            let through = |inner: &Read<&Layout>| {
+                Some(Read { value: inner.value, layout: inner.layout.through(read.layout)? })
             };
-            composed = recipe.reads.iter().map(through).collect::<Option<_>>()?;
-            &composed
-        };
+            composed = reads.iter().map(through).collect::<Option<_>>()?;
+            reads = composed.iter().map(Read::borrowed).collect();
+        }
         (self.terms, self.operands) = (terms, operands);
         self.plan.inlined.push(id);
-        let result = self.evaluate(sole.then_some(id), pointwise, reads)[0];
+        let result = self.evaluate(sole.then_some(id), pointwise, &reads)[0];
         Some(self.plan.program.cast(result, output.dtype))
     }
 }

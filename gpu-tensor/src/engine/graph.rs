@@ -4,12 +4,16 @@
 //! unwanted value gives up its bytes if it can be rebuilt, and goes altogether once no recipe
 //! reads it. A real value keeps its recipe only while a node of the autograd graph leases that.
 
+use std::borrow::Borrow;
+
 use gpu_alloc::{Block, Tag};
 use smallvec::SmallVec;
 
 use super::fuse::Weight;
-use super::{Engine, Kernel, Output, Reads, RecipeId, ValueId, Work};
+use super::layouts::LayoutId;
+use super::{Engine, Kernel, Output, Read, RecipeId, ValueId, Work};
 use crate::dtype::DType;
+use crate::layout::Layout;
 
 pub(super) struct Value {
     pub dtype: DType,
@@ -34,13 +38,13 @@ pub(super) struct Value {
 }
 
 impl Value {
-    pub fn new(dtype: DType, bytes: usize, tag: Tag, recipe: Option<RecipeId>) -> Self {
+    pub fn new(dtype: DType, bytes: usize, tag: Tag) -> Self {
         Self {
             dtype,
             bytes,
             tag,
             block: None,
-            recipe,
+            recipe: None,
             handles: 1,
             awaited: 0,
             locks: 0,
@@ -68,13 +72,30 @@ impl Value {
     }
 }
 
+/// A [`Read`] as a recipe keeps it.
+#[derive(Clone, Copy)]
+pub(crate) struct Link {
+    pub value: Option<ValueId>,
+    pub layout: LayoutId,
+    /// Its index among its value's readers.
+    place: u32,
+}
+
+pub(crate) type Links = SmallVec<[Link; 3]>;
+
+/// An [`Output`] as a recipe keeps it.
+#[derive(Clone, Copy)]
+pub(super) struct Made {
+    /// Absent once the value is gone, or no longer needs the recipe.
+    pub value: Option<ValueId>,
+    pub layout: LayoutId,
+    pub dtype: DType,
+}
+
 pub(super) struct Recipe {
     pub work: Work,
-    pub reads: Reads,
-    /// For each read, its index among its value's readers.
-    places: SmallVec<[u32; 8]>,
-    /// A result has no value once that is gone, or no longer needs the recipe.
-    pub results: Vec<(Option<ValueId>, Output)>,
+    pub reads: Links,
+    pub results: SmallVec<[Made; 1]>,
     /// Not yet run, and wanted. Until then it keeps its inputs' bytes alive.
     pub pending: bool,
     pub leases: u32,
@@ -93,25 +114,30 @@ impl Recipe {
     }
 
     pub fn outputs(&self) -> impl Iterator<Item = ValueId> {
-        self.results.iter().filter_map(|(value, _)| *value)
+        self.results.iter().filter_map(|made| made.value)
     }
 }
-
-/// The lists of a recipe that is yet to be recorded.
-#[derive(Default)]
-pub(crate) struct Blank {
-    pub reads: Reads,
-    results: Vec<(Option<ValueId>, Output)>,
-}
-
-/// Enough for the graph of a long step, in about 10 MiB.
-const MAX_BLANKS: usize = 1 << 13;
 
 pub(crate) type ValueIds = SmallVec<[ValueId; 4]>;
 
 impl Engine {
-    pub fn blank(&mut self) -> Blank {
-        self.blanks.pop().unwrap_or_default()
+    /// The reads of the recipe that is recorded next.
+    pub fn link(&mut self, reads: impl Iterator<Item = Read<impl Borrow<Layout>>>) -> Links {
+        self.sweep_layouts();
+        let mut links = Links::with_capacity(reads.size_hint().0);
+        for Read { value, layout } in reads {
+            links.push(Link { value, layout: self.layouts.intern(layout.borrow()), place: 0 });
+        }
+        links
+    }
+
+    pub(super) fn read_of(&self, link: &Link) -> Read<&Layout> {
+        Read { value: link.value, layout: &self.layouts[link.layout] }
+    }
+
+    /// An output is dense, so its elements are distinct. This saturates, since the arena refuses such a size anyway.
+    pub(super) fn bytes_of(&self, made: &Made) -> usize {
+        self.layouts.distinct_len(made.layout).saturating_mul(made.dtype.size())
     }
 
     /// Adds a pending recipe, and returns its values with one handle each. With a `lease`, the
@@ -119,7 +145,7 @@ impl Engine {
     pub fn record(
         &mut self,
         work: Work,
-        Blank { reads, mut results }: Blank,
+        mut reads: Links,
         outputs: &[Output],
         tag: Tag,
         mut lease: Option<&mut Vec<RecipeId>>,
@@ -137,38 +163,37 @@ impl Engine {
             }
         }
         let lease = lease.filter(|_| !matches!(&work, Work::Kernel(kernel) if !kernel.replayable));
-        let (weight, cost) = (self.weigh(&work, &reads), self.model_cost(&work, &reads, outputs));
-
+        let mut results = SmallVec::<[Made; 1]>::with_capacity(outputs.len());
+        for &Output { dtype, ref layout } in outputs {
+            results.push(Made { value: None, layout: self.layouts.intern(layout), dtype });
+        }
+        let (weight, cost) = (self.weigh(&work, &reads), self.model_cost(&work, &reads, &results));
         let mut values = ValueIds::new();
+        for made in &mut results {
+            let value = self.values.insert(Value::new(made.dtype, self.bytes_of(made), tag));
+            made.value = Some(value);
+            values.push(value);
+        }
+
         self.recipes.insert_with_key(|id| {
-            let mut places = SmallVec::new();
-            for (index, read) in (0..).zip(&reads) {
-                places.push(read.value.map_or(0, |input| {
-                    let value = &mut self.values[input];
-                    value.awaited += 1;
-                    value.readers.push((id, index));
-                    value.readers.len() as u32 - 1
-                }));
+            for (index, read) in (0..).zip(&mut reads) {
+                let Some(value) = read.value.map(|input| &mut self.values[input]) else { continue };
+                read.place = value.readers.len() as u32;
+                value.readers.push((id, index));
+                value.awaited += 1;
             }
-            for output in outputs {
-                let value = Value::new(output.dtype, output.bytes(), tag, Some(id));
-                let value = self.values.insert(value);
-                results.push((Some(value), output.clone()));
-                values.push(value);
-            }
+            values.iter().for_each(|&value| self.values[value].recipe = Some(id));
             let leases = lease.map(|lease| lease.push(id)).is_some().into();
-            let (pending, was_inlined) = (true, false);
             Recipe {
                 work,
                 reads,
-                places,
                 results,
-                pending,
+                pending: true,
                 leases,
                 depth,
                 cost,
                 weight,
-                was_inlined,
+                was_inlined: false,
             }
         });
         values
@@ -215,7 +240,9 @@ impl Engine {
             let done = |value: &Value| value.is_real() && (value.handles > 0 || value.awaited > 0);
             for index in 0..recipe.results.len() {
                 let Some(recipe) = self.recipes.get(id) else { break };
-                if let Some(output) = recipe.results[index].0.filter(|&id| done(&self.values[id])) {
+                if let Some(output) =
+                    recipe.results[index].value.filter(|&id| done(&self.values[id]))
+                {
                     self.cut(output);
                 }
             }
@@ -227,7 +254,7 @@ impl Engine {
         self.forget(id);
         let Some(source) = self.values[id].recipe.take() else { return };
         let recipe = &mut self.recipes[source];
-        recipe.results.iter_mut().for_each(|(value, _)| _ = value.take_if(|value| *value == id));
+        recipe.results.iter_mut().for_each(|made| _ = made.value.take_if(|value| *value == id));
         if recipe.outputs().next().is_none() {
             self.remove_recipe(source);
         }
@@ -247,27 +274,20 @@ impl Engine {
 
     fn remove_recipe(&mut self, id: RecipeId) {
         self.stop_pending(id);
-        let Some(Recipe { work, mut reads, mut places, mut results, .. }) = self.recipes.remove(id)
-        else {
-            return;
-        };
-        for (index, read) in reads.iter().enumerate() {
-            let Some(input) = read.value else { continue };
-            let (value, place) = (&mut self.values[input], places[index]);
+        for index in 0..self.recipes[id].reads.len() {
+            let Link { value: Some(input), place, .. } = self.recipes[id].reads[index] else {
+                continue;
+            };
+            let value = &mut self.values[input];
             value.readers.swap_remove(place as usize);
-            match value.readers.get(place as usize) {
-                Some(&(moved, index)) if moved == id => places[index as usize] = place,
-                Some(&(moved, index)) => self.recipes[moved].places[index as usize] = place,
-                None => {}
+            if let Some(&(moved, index)) = value.readers.get(place as usize) {
+                self.recipes[moved].reads[index as usize].place = place;
             }
             value.doubt(input, &mut self.doubtful);
         }
-        if self.blanks.len() < MAX_BLANKS && reads.capacity().max(results.capacity()) <= 8 {
-            reads.clear();
-            results.clear();
-            self.blanks.push(Blank { reads, results });
-        }
-        if let Work::Kernel(kernel @ Kernel { owns_anything: true, .. }) = work {
+        if let Some(Work::Kernel(kernel @ Kernel { owns_anything: true, .. })) =
+            self.recipes.remove(id).map(|recipe| recipe.work)
+        {
             self.discarded.push(kernel);
         }
     }

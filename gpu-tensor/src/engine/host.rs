@@ -34,7 +34,7 @@ pub(super) struct HostLog {
 impl Engine {
     /// A real value, with one handle, that holds `bytes`.
     pub fn upload(&mut self, bytes: &[u8], dtype: DType, tag: Tag) -> Result<ValueId> {
-        let id = self.values.insert(Value::new(dtype, bytes.len(), tag, None));
+        let id = self.values.insert(Value::new(dtype, bytes.len(), tag));
         let filled = self.settle(id).and_then(|()| {
             let block = self.allocate(bytes.len(), tag)?;
             if !bytes.is_empty() {

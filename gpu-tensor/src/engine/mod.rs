@@ -4,6 +4,7 @@
 //! dropping one never re-enters it, and it walks its graph with explicit stacks.
 //!
 //! - [`graph`]: who keeps a value alive, and what happens when nobody does.
+//! - [`layouts`]: the layouts that recipes share.
 //! - [`fuse`]: which recipes are inlined into the kernel that reads them.
 //! - [`realize`]: turning recipes into bytes.
 //! - [`settle`]: letting go of inputs that only a recipe keeps alive.
@@ -15,6 +16,7 @@ mod evict;
 mod fuse;
 mod graph;
 mod host;
+mod layouts;
 mod realize;
 mod recipe;
 mod settle;
@@ -24,7 +26,7 @@ use gpu_alloc::{Arena, Block};
 use slotmap::SlotMap;
 
 use crate::backend::{Backend, Counters};
-pub(crate) use graph::{Blank, ValueIds};
+pub(crate) use graph::{Links, ValueIds};
 pub(crate) use host::Checked;
 pub(crate) use recipe::{Kernel, Launch, Output, Pointwise, Read, Reads, Reduction, Work};
 pub(crate) use write::{PreparedWrites, Source, Write};
@@ -51,8 +53,7 @@ pub(crate) struct Engine {
     settings: Settings,
     values: SlotMap<ValueId, graph::Value>,
     recipes: SlotMap<RecipeId, graph::Recipe>,
-    /// The emptied lists of removed recipes, which are quicker to reuse than to allocate.
-    blanks: Vec<graph::Blank>,
+    layouts: layouts::Layouts,
     /// Values that have lost a reason to live, and await [`Self::collect`].
     doubtful: Vec<ValueId>,
     /// Values with bytes that only recipes keep alive, and await [`Self::settle`].
@@ -79,7 +80,7 @@ impl Engine {
             settings,
             values: SlotMap::with_key(),
             recipes: SlotMap::with_key(),
-            blanks: Vec::new(),
+            layouts: layouts::Layouts::default(),
             doubtful: Vec::new(),
             orphans: Vec::new(),
             discarded: Vec::new(),

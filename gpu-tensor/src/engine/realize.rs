@@ -151,8 +151,8 @@ impl Engine {
         let recipe = &self.recipes[id];
         inputs.clear();
         if let Some(pointwise) = recipe.work.pointwise() {
-            let dtypes = recipe.results.iter().map(|(_, output)| output.dtype);
-            self.plan(plan, Some(id), pointwise, &recipe.reads, dtypes);
+            let dtypes = recipe.results.iter().map(|made| made.dtype);
+            self.plan(plan, Some(id), pointwise, &self.reads_of(recipe), dtypes);
             inputs.extend(plan.leaves.iter().filter_map(|leaf| leaf.read.value));
         } else {
             plan.clear();
@@ -172,14 +172,15 @@ impl Engine {
         let Desk { locks, plan, destinations, operands, .. } = desk;
         let (tag, locked) = (self.values[wanted].tag, &locks[first_lock..]);
         for index in 0..self.recipes[id].results.len() {
-            let (value, output) = &self.recipes[id].results[index];
+            let made = self.recipes[id].results[index];
+            let (value, bytes) = (made.value, self.bytes_of(&made));
             let taken = |input| {
                 destinations.iter().any(|to| matches!(to, Destination::Reused(id) if *id == input))
             };
             let destination = if let Some(value) = value.filter(|&id| self.values[id].is_real()) {
                 match &self.recipes[id].work {
                     Work::Kernel(kernel) if !kernel.trusted => {
-                        Destination::Discarded(self.allocate(output.bytes(), tag)?)
+                        Destination::Discarded(self.allocate(bytes, tag)?)
                     }
                     _ => Destination::Existing(value),
                 }
@@ -188,7 +189,7 @@ impl Engine {
             {
                 Destination::Reused(input)
             } else {
-                Destination::New(self.allocate(output.bytes(), tag)?)
+                Destination::New(self.allocate(bytes, tag)?)
             };
             destinations.push(destination);
         }
@@ -208,7 +209,7 @@ impl Engine {
         self.note_run(id, locked);
         for &inlined in &plan.inlined {
             self.recipes[inlined].was_inlined = true;
-            if let Some(value) = self.recipes[inlined].results[0].0 {
+            if let Some(value) = self.recipes[inlined].results[0].value {
                 self.leave_component(value);
             }
         }
@@ -228,7 +229,7 @@ impl Engine {
         let (leaves, base) = match &recipe.work {
             Work::Map(_) => (&plan.leaves[..], None),
             Work::Kernel(kernel) if index == 0 => {
-                (&[][..], kernel.has_base.then(|| &recipe.reads[0]))
+                (&[][..], kernel.has_base.then(|| self.read_of(&recipe.reads[0])))
             }
             _ => (&[][..], None),
         };
@@ -238,26 +239,26 @@ impl Engine {
         let leaves = leaves
             .iter()
             .filter(move |leaf| leaf.sole && read_once(&leaf.read))
-            .map(|leaf| &leaf.read);
+            .map(|leaf| leaf.read.borrowed());
         let base = base.filter(move |read| {
             read.value.is_some_and(|input| {
                 self.is_sole_reader(Some(id), input) && self.values[input].readers.len() == 1
             })
         });
-        let output = &recipe.results[index].1;
+        let output = &recipe.results[index];
         leaves.chain(base).filter_map(move |read| {
             let input = read.value?;
             let value = &self.values[input];
             let fits = value.dtype == output.dtype
-                && value.bytes == output.bytes()
-                && read.layout.same_elements(&output.layout);
+                && value.bytes == self.bytes_of(output)
+                && read.layout.same_elements(&self.layouts[output.layout]);
             let own_locks = locked.iter().filter(|&&id| id == input).count();
             (fits && value.locks as usize == own_locks).then_some(input)
         })
     }
 
     #[inline]
-    pub(super) fn operand(&self, hold: &Hold<'_>, read: &Read) -> Operand {
+    pub(super) fn operand(&self, hold: &Hold<'_>, read: Read<&Layout>) -> Operand {
         let value = read.value.map(|id| &self.values[id]);
         Operand {
             base: value
@@ -279,18 +280,19 @@ impl Engine {
         check: Check,
     ) -> Result<()> {
         let recipe = &self.recipes[id];
-        if recipe.results.iter().all(|(_, output)| output.layout.is_empty()) {
+        if recipe.results.iter().all(|made| self.bytes_of(made) == 0) {
             return Ok(());
         }
         let hold = self.arena.hold();
         operands.clear();
         match recipe.work {
-            Work::Kernel(_) => {
-                operands.extend(recipe.reads.iter().map(|read| self.operand(&hold, read)))
+            Work::Kernel(_) => operands
+                .extend(recipe.reads.iter().map(|read| self.operand(&hold, self.read_of(read)))),
+            _ => {
+                operands.extend(leaves.iter().map(|leaf| self.operand(&hold, leaf.read.borrowed())))
             }
-            _ => operands.extend(leaves.iter().map(|leaf| self.operand(&hold, &leaf.read))),
         }
-        for (destination, (_, output)) in destinations.iter().zip(&recipe.results) {
+        for (destination, made) in destinations.iter().zip(&recipe.results) {
             let block = match destination {
                 Destination::New(block) | Destination::Discarded(block) => Some(block),
                 Destination::Reused(id) | Destination::Existing(id) => {
@@ -298,7 +300,11 @@ impl Engine {
                 }
             };
             let base = block.map_or(0, |block| hold.address(block));
-            operands.push(Operand { base, dtype: output.dtype, layout: output.layout.clone() });
+            operands.push(Operand {
+                base,
+                dtype: made.dtype,
+                layout: self.layouts[made.layout].clone(),
+            });
         }
         let (inputs, outputs) = operands.split_at(operands.len() - destinations.len());
         let backend: &mut dyn crate::backend::Backend = &mut *self.backend;
@@ -319,7 +325,7 @@ impl Engine {
             Work::Reduce(_, reduction) => backend.reduce(&Reduce {
                 program,
                 fold: reduction.fold,
-                shape: &recipe.reads[0].layout.shape,
+                shape: &self.layouts[recipe.reads[0].layout].shape,
                 kept: reduction.kept,
                 along_memory: reduction.along_memory,
                 in_eights: reduction.in_eights,
@@ -343,7 +349,7 @@ impl Engine {
                     self.take_block(input).inspect(|block| block.retag(tag))
                 }
             };
-            if let (Some(block), Some(output)) = (block, self.recipes[id].results[index].0) {
+            if let (Some(block), Some(output)) = (block, self.recipes[id].results[index].value) {
                 self.give_block(output, block);
                 let value = &mut self.values[output];
                 value.spare = rebuilt && value.handles == 0 && value.awaited == 0;

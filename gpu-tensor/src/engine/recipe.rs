@@ -1,5 +1,7 @@
 //! What an op asks the engine to do.
 
+use std::borrow::Borrow;
+
 use smallvec::SmallVec;
 
 use super::{Checked, ValueId};
@@ -10,10 +12,20 @@ use crate::formula::Formula;
 use crate::layout::Layout;
 
 /// An input: a window on a value. With no value, it is the window's own offsets, as `i64`.
-#[derive(Clone, Debug)]
-pub(crate) struct Read {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Read<L = Layout> {
     pub value: Option<ValueId>,
-    pub layout: Layout,
+    pub layout: L,
+}
+
+impl<L: Borrow<Layout>> Read<L> {
+    pub fn borrowed(&self) -> Read<&Layout> {
+        Read { value: self.value, layout: self.layout.borrow() }
+    }
+
+    pub fn owned(&self) -> Read {
+        Read { value: self.value, layout: self.layout.borrow().clone() }
+    }
 }
 
 pub(crate) type Reads = Vec<Read>;
@@ -28,11 +40,6 @@ pub(crate) struct Output {
 impl Output {
     pub fn contiguous(dtype: DType, shape: &[usize]) -> Self {
         Self { dtype, layout: Layout::contiguous(shape) }
-    }
-
-    /// Saturates, since the arena refuses such a size anyway.
-    pub fn bytes(&self) -> usize {
-        self.layout.len().saturating_mul(self.dtype.size())
     }
 }
 

@@ -94,6 +94,7 @@ impl Engine {
             Source::Formula(pointwise, reads) => loop {
                 let dtypes = write.targets.iter().map(|&(id, _)| self.values[id].dtype);
                 let mut plan = Plan::default();
+                let reads: Vec<_> = reads.iter().map(Read::borrowed).collect();
                 self.plan(&mut plan, None, &pointwise, &reads, dtypes);
                 let leaves: ValueIds =
                     plan.leaves.iter().filter_map(|leaf| leaf.read.value).collect();
@@ -162,14 +163,12 @@ impl Engine {
         let &Value { dtype, bytes, tag, .. } = &self.values[id];
         let block = self.allocate(bytes, tag)?;
         let hold = self.arena.hold();
-        let from = self.operand(
-            &hold,
-            &Read { value: Some(id), layout: Layout::contiguous(&[bytes / dtype.size()]) },
-        );
+        let from = self
+            .operand(&hold, Read { value: Some(id), layout: &Layout::line(bytes / dtype.size()) });
         let to = crate::backend::Operand { base: hold.address(&block), ..from.clone() };
         <dyn Backend>::copy(&mut *self.backend, &from, &to)?;
         drop(hold);
-        Ok(self.values.insert(Value { block: Some(block), ..Value::new(dtype, bytes, tag, None) }))
+        Ok(self.values.insert(Value { block: Some(block), ..Value::new(dtype, bytes, tag) }))
     }
 
     /// Returns the targets that now live in a new value, and that value, with one handle.
@@ -190,15 +189,18 @@ impl Engine {
         {
             let outputs = targets.iter().map(|(id, layout)| {
                 let value = Some(*prepared.copies.get(id).unwrap_or(id));
-                self.operand(&hold, &Read { value, layout: layout.clone() })
+                self.operand(&hold, Read { value, layout })
             });
             let outputs: &Vec<_> = &outputs.collect();
             match step {
                 Step::Upload(_) if phase == Phase::Load => {}
                 Step::Upload(bytes) => self.backend.upload(outputs[0].base, bytes)?,
                 Step::Map(plan) => {
-                    let inputs: &Vec<_> =
-                        &plan.leaves.iter().map(|leaf| self.operand(&hold, &leaf.read)).collect();
+                    let inputs: &Vec<_> = &plan
+                        .leaves
+                        .iter()
+                        .map(|leaf| self.operand(&hold, leaf.read.borrowed()))
+                        .collect();
                     let map =
                         &Map { program: &plan.program, inputs, outputs, unless_faulted: true };
                     match phase {

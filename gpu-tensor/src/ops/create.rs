@@ -114,7 +114,7 @@ impl Formula {
     ) -> Result<Tensor> {
         check_shape(name, shape)?;
         let output = Output::contiguous(dtype, shape);
-        let reads = (0..self.inputs()).map(|_| Read { value: None, layout: output.layout.clone() });
+        let reads = (0..self.inputs()).map(|_| Read { value: None, layout: &output.layout });
         let work = Work::Map(Pointwise {
             formula: self.clone(),
             scalars: SmallVec::from_slice(scalars),

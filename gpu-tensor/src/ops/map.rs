@@ -204,16 +204,16 @@ impl Formula {
 }
 
 /// `inputs` broadcast to `shape`, with their axes in `order`.
-pub(super) fn nested_reads(
-    inputs: &[&Tensor],
+pub(super) fn nested_reads<'a>(
+    inputs: &[&'a Tensor],
     shape: &[usize],
     order: &[usize],
-) -> impl Iterator<Item = Read> {
+) -> impl Iterator<Item = Read<Cow<'a, Layout>>> {
     let is_in_order = order.is_sorted();
-    let nested = move |Tensor { storage, layout, .. }: &Tensor| {
+    let nested = move |Tensor { storage, layout, .. }: &'a Tensor| {
         let layout = match *layout.shape == *shape && is_in_order {
-            true => layout.clone(),
-            false => layout.broadcast(shape).permute(order),
+            true => Cow::Borrowed(layout),
+            false => Cow::Owned(layout.broadcast(shape).permute(order)),
         };
         Read { value: Some(storage.value), layout }
     };

@@ -7,8 +7,8 @@
 use smallvec::SmallVec;
 
 use super::Components;
-use crate::engine::graph::{Recipe, ValueIds};
-use crate::engine::{Engine, Output, Read, ValueId, Work};
+use crate::engine::graph::{Link, Made, Recipe, ValueIds};
+use crate::engine::{Engine, ValueId, Work};
 
 /// The cost model, in nanoseconds: roughly an H100 in `f32`.
 const LAUNCH_COST: f64 = 4000.0;
@@ -22,13 +22,15 @@ impl Engine {
     pub(in crate::engine) fn model_cost(
         &self,
         work: &Work,
-        reads: &[Read],
-        outputs: &[Output],
+        reads: &[Link],
+        results: &[Made],
     ) -> f64 {
         let read = reads.iter().filter_map(|read| {
-            Some(read.layout.distinct_len() * self.values[read.value?].dtype.size())
+            Some(self.layouts.distinct_len(read.layout) * self.values[read.value?].dtype.size())
         });
-        let bytes = read.chain(outputs.iter().map(Output::bytes)).fold(0, usize::saturating_add);
+        let bytes = read
+            .chain(results.iter().map(|made| self.bytes_of(made)))
+            .fold(0, usize::saturating_add);
         let flops = if let Work::Kernel(kernel) = work { kernel.flops } else { 0.0 };
         LAUNCH_COST + bytes as f64 / BYTES_PER_NANOSECOND + flops / FLOPS_PER_NANOSECOND
     }

@@ -291,13 +291,47 @@ fn gpu_batch_in_parts_matches_its_halves() -> Outcome {
         let run = |part| conv::<2>(part, &weight, None, ConvOptions::new().padding(1));
         let parts = input.chunk(parts, 0)?;
         let output = Tensor::cat(&parts.iter().map(run).collect::<Result<Vec<_>>>()?, 0)?;
-        let mut gradients = Backward::seeded(&output, seed.clone()).run()?;
-        let [input, weight] = [&input, &weight].map(|of| gradients.remove(of).unwrap());
-        Result::<_>::Ok([("output", output.detach()?), ("input", input), ("weight", weight)])
+        with_gradients(&output, &seed, [&input, &weight])
     };
-    for ((name, whole), (_, halves)) in passes(1)?.into_iter().zip(passes(2)?) {
-        let error = ((&whole - halves)?.abs()?.max(..)? / whole.abs()?.max(..)?)?.item::<f32>()?;
-        assert!(error < 1e-3, "the {name} is off by {error} of its largest value");
+    check_alike(passes(1)?, passes(2)?, 1e-3)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_wide_layer_matches_its_halves() -> Outcome {
+    // The windows take 60 MiB, so they go as products in pieces. Each half goes to cuDNN.
+    let device = guarded(Device::cuda(0));
+    for channels_last in [false, true] {
+        let random = |shape: &[usize]| {
+            let values = Tensor::randn(shape, DType::F32, &device)?;
+            if channels_last { values.to_channels_last() } else { Ok(values) }
+        };
+        let (input, seed) = (random(&[21, 64, 30, 30])?.with_grad()?, random(&[21, 256, 30, 30])?);
+        let weight = random(&[256, 64, 3, 3])?.with_grad()?;
+        let passes = |parts| {
+            let run = |part| conv::<2>(&input, part, None, ConvOptions::new().padding(1));
+            let parts = weight.chunk(parts, 0)?;
+            let output = Tensor::cat(&parts.iter().map(run).collect::<Result<Vec<_>>>()?, 1)?;
+            with_gradients(&output, &seed, [&input, &weight])
+        };
+        check_alike(passes(1)?, passes(2)?, 1e-4)?;
+    }
+    Ok(())
+}
+
+/// The output, and the gradients of the input and the weight.
+fn with_gradients(output: &Tensor, seed: &Tensor, of: [&Tensor; 2]) -> Result<[Tensor; 3]> {
+    let mut gradients = Backward::seeded(output, seed.clone()).run()?;
+    let [input, weight] = of.map(|of| gradients.remove(of).unwrap());
+    Ok([output.detach()?, input, weight])
+}
+
+fn check_alike(whole: [Tensor; 3], halves: [Tensor; 3], tolerance: f32) -> Outcome {
+    for (name, (whole, halves)) in
+        ["output", "input", "weight"].iter().zip(whole.iter().zip(halves))
+    {
+        let error = ((whole - halves)?.abs()?.max(..)? / whole.abs()?.max(..)?)?.item::<f32>()?;
+        assert!(error < tolerance, "the {name} is off by {error} of its largest value");
     }
     Ok(())
 }

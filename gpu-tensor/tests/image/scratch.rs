@@ -98,6 +98,17 @@ fn scratch_is_capped_however_large_the_batch() -> Outcome {
 }
 
 #[test]
+fn a_wide_layer_unfolds_within_the_size_of_its_operands() -> Outcome {
+    let device = Device::dry_run().open()?;
+    let random = |shape: &[usize]| Tensor::randn(shape, DType::F32, &device)?.detach();
+    let (images, weight) = (random(&[128, 256, 16, 16])?, random(&[256, 256, 3, 3])?);
+    let output = conv::<2>(&images, &weight, None, ConvOptions::new().padding(1))?;
+    let memory = device.memory();
+    assert_eq!(memory.peak_live - memory.live, 4 * (images.len() + weight.len() + output.len()));
+    Ok(())
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn gpu_stays_within_the_declared_scratch_with_and_without_cudnn() -> Outcome {
     for cudnn in [true, false] {

@@ -20,17 +20,24 @@ const MAX_PLANS: usize = 1024;
 const MAX_EXTRA_BYTES: usize = 32 << 20;
 /// The most that an engine is given in all. A batch that would need more goes in parts.
 const MAX_SCRATCH_BYTES: usize = 256 << 20;
+/// With this many output channels, unfolding the windows takes little time beside their product.
+const WIDE_OUTPUTS: usize = 256;
 
 /// It must choose as [`Cuda::launch_convolution`] does.
 pub(crate) fn needs(convolution: &Convolution) -> Needs {
     if narrow_conv::is_chosen(convolution) {
         return Needs { scratch_bytes: 0, takes_bias: true };
     }
-    if suits_products(convolution) {
-        return Needs { scratch_bytes: unfolded::most_scratch(convolution), takes_bias: false };
-    }
     let Convolution { x, w, y, dtype, .. } = convolution;
     let operands = (x.len() + w.len() + y.len()) * dtype.size();
+    if suits_products(convolution) {
+        let room =
+            operands.clamp(MAX_EXTRA_BYTES, MAX_SCRATCH_BYTES).max(least_scratch(convolution));
+        return Needs {
+            scratch_bytes: unfolded::most_scratch(convolution).min(room),
+            takes_bias: false,
+        };
+    }
     let extra = operands.saturating_mul(4).clamp(1 << 20, MAX_EXTRA_BYTES);
     let copies = if is_rearranged(convolution) { operands } else { 0 };
     let scratch_bytes = (copies + extra).min(MAX_SCRATCH_BYTES);
@@ -46,13 +53,17 @@ fn least_scratch(convolution: &Convolution) -> usize {
     widened.bytes() + unfolded::least_scratch(&widened.part)
 }
 
-/// Whether one matrix product beats cuDNN. For a small convolution, the engines that repeat exactly
+/// Whether matrix products beat cuDNN. For a small convolution, the engines that repeat exactly
 /// leave most of the card idle, unless they have tensor cores and operands that lie as they want.
+/// For a wide one without tensor cores, they reach half of a product's rate.
 fn suits_products(convolution: &Convolution) -> bool {
-    (!convolution.tf32 || is_rearranged(convolution))
-        && convolution.groups() == 1
-        && convolution.dtype != DType::Bf16
-        && unfolded::most_scratch(convolution) <= MAX_EXTRA_BYTES
+    let is_small = unfolded::most_scratch(convolution) <= MAX_EXTRA_BYTES;
+    let is_wide = convolution.dtype == DType::F32 && convolution.w.shape[0] >= WIDE_OUTPUTS;
+    let suits = match convolution.tf32 {
+        true => is_small && is_rearranged(convolution),
+        false => is_small || is_wide,
+    };
+    suits && convolution.groups() == 1 && convolution.dtype != DType::Bf16
 }
 
 /// Whether cuDNN's best engines work on copies of the operands. Its tensor-core engines want

@@ -32,6 +32,7 @@ use crate::tensor::Tensor;
 /// |---|---|
 /// | A GPU, with the [narrow kernels](crate::NarrowConv) | none |
 /// | A GPU: one group, `f32` or `f64`, or TF32 other than with channels last in multiples of 8 | its unfolded windows and its output, if they fit in 32 MiB |
+/// | A GPU: one group, `f32`, and 256 output channels or more | as many windows as fit in the size of the operands, from 32 to 256 MiB |
 /// | A GPU: one group, and either TF32 or `bf16` with channels last in multiples of 8, or `f32` with channels first and not the weight's gradient | 4 times the operands, from 1 to 32 MiB |
 /// | A GPU, otherwise | that plus the operands, up to 256 MiB, past which the batch goes in parts |
 /// | The CPU | up to 8 MiB |

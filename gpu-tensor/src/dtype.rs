@@ -41,8 +41,9 @@ impl DType {
         matches!(self, Self::Bf16 | Self::F32 | Self::F64)
     }
 
-    /// `F32` for `Bf16`, and otherwise itself. Types that widen alike can meet in any op.
-    pub(crate) const fn widened(self) -> Self {
+    /// `F32` for `Bf16`, and otherwise itself. Sums and losses have this type, and types that
+    /// widen alike can meet in any op.
+    pub const fn widened(self) -> Self {
         if let Self::Bf16 = self { Self::F32 } else { self }
     }
 

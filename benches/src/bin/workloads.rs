@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use gpu_benches::{Case, Report};
-use gpu_tensor::{ByteSize, DeviceBuilder};
+use gpu_tensor::{ByteSize, DeviceBuilder, Precision};
 use gpu_train::Result;
 use serde::Serialize;
 
@@ -30,7 +30,7 @@ struct Arguments {
     #[arg(long, value_name = "SIZE")]
     budget: Option<ByteSize>,
 
-    /// The arithmetic of matrix products and convolutions
+    /// The arithmetic of matrix products and convolutions: f32, tf32 or bf16
     #[arg(long, default_value = "f32")]
     precision: Precision,
 
@@ -59,14 +59,6 @@ struct Arguments {
     seed: u64,
 }
 
-#[derive(Clone, Copy, ValueEnum, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Precision {
-    F32,
-    Tf32,
-    Bf16,
-}
-
 fn after_help() -> String {
     let cases: String = Case::all().map(|case| format!("  {case}\n")).collect();
     format!(
@@ -80,7 +72,7 @@ struct Output {
     workload: String,
     device: String,
     description: String,
-    precision: Precision,
+    precision: String,
     /// Since the process started.
     first_step_done_ms: f64,
     host_peak_bytes: Option<usize>,
@@ -101,11 +93,7 @@ fn run(arguments: Arguments, started: Instant) -> Result<Output> {
         .recompute(!arguments.no_recompute)
         .fusion(!arguments.no_fusion)
         .replay(!arguments.no_replay)
-        .precision(match arguments.precision {
-            Precision::F32 => gpu_tensor::Precision::F32,
-            Precision::Tf32 => gpu_tensor::Precision::Tf32,
-            Precision::Bf16 => gpu_tensor::Precision::Bf16,
-        });
+        .precision(arguments.precision);
     if let Some(budget) = arguments.budget {
         builder = builder.budget(budget);
     }
@@ -118,7 +106,7 @@ fn run(arguments: Arguments, started: Instant) -> Result<Output> {
         workload: case.to_string(),
         device: device.to_string(),
         description: device.description().to_owned(),
-        precision: arguments.precision,
+        precision: arguments.precision.to_string(),
         first_step_done_ms: (report.first_step_done - started).as_secs_f64() * 1e3,
         host_peak_bytes: host_peak_bytes(),
         report,

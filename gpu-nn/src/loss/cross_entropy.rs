@@ -3,7 +3,6 @@
 use gpu_tensor::{DType, Purpose, Result, Tensor, attribute, fused};
 
 use super::Reduction;
-use crate::precision::summed;
 
 const NAME: &str = "cross_entropy";
 
@@ -89,11 +88,11 @@ impl CrossEntropyLoss {
             logits.shape(),
             targets.shape()
         );
-        let (smoothing, dtype) = (self.label_smoothing, summed(logits.dtype()));
+        let (smoothing, dtype) = (self.label_smoothing, logits.dtype().widened());
         let valid = (0.0..=1.0).contains(&smoothing);
         ensure!(valid, NAME, "the label smoothing must be from 0 to 1, not {smoothing}");
         if let Some(weight) = &self.weight {
-            let fits = weight.shape() == [classes] && summed(weight.dtype()) == dtype;
+            let fits = weight.shape() == [classes] && weight.dtype().widened() == dtype;
             ensure!(fits, NAME, "the weight must be {dtype} [{classes}], not {weight:?}");
         }
         Ok(classes)

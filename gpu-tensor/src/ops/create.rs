@@ -73,10 +73,8 @@ impl Tensor {
     pub(super) fn is_own_column(&self, columns: usize) -> Result<Self> {
         let (shape, device) = ([self.len(), columns], self.device());
         let read = |value, layout: &Layout| Read { value, layout: layout.broadcast(&shape) };
-        let reads = [
-            read(Some(self.storage.value), &self.layout),
-            read(None, &Layout::contiguous(&[columns])),
-        ];
+        let reads =
+            [read(Some(self.storage.value), &self.layout), read(None, &Layout::line(columns))];
         let formula = formula!(|index, column| index.eq(column)).clone();
         let work =
             Work::Map(Pointwise { formula, scalars: SmallVec::new(), arithmetic: DType::I64 });

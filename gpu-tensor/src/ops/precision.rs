@@ -69,7 +69,7 @@ impl Tensor {
         let known = state.rounded.as_ref().filter(|(_, version)| *version == present);
         let storage = match known.and_then(|(copy, _)| copy.upgrade()) {
             Some(storage) => storage,
-            None => self.with_layout(Layout::contiguous(&[len])).to_dtype(dtype)?.storage,
+            None => self.with_layout(Layout::line(len)).to_dtype(dtype)?.storage,
         };
         state.rounded = Some((Arc::downgrade(&storage), present));
         Ok(Some(Self::new(storage, self.layout.clone())))

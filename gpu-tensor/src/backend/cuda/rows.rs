@@ -96,7 +96,7 @@ impl Cuda {
         let places = Operand {
             base: 0,
             dtype: DType::I64,
-            layout: Layout::contiguous(&[columns]).broadcast(&[count, columns]),
+            layout: Layout::line(columns).broadcast(&[count, columns]),
         };
         <dyn Backend>::evaluate(self, &numbering, &[places], std::slice::from_ref(rows.output))?;
 

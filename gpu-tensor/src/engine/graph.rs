@@ -135,7 +135,8 @@ impl Engine {
         Read { value: link.value, layout: &self.layouts[link.layout] }
     }
 
-    /// An output is dense, so its elements are distinct. This saturates, since the arena refuses such a size anyway.
+    /// An output is dense, so its elements are distinct. This saturates, since the arena refuses
+    /// such a size anyway.
     pub(super) fn bytes_of(&self, made: &Made) -> usize {
         self.layouts.distinct_len(made.layout).saturating_mul(made.dtype.size())
     }

@@ -53,11 +53,29 @@ struct Batch {
     limits: Option<(Kind, usize)>,
 }
 
+/// The last left sides that were joined, and what came of them. A layer's parameters share these.
+#[derive(Default)]
+struct Joined {
+    parts: Vec<Tensor>,
+    whole: Option<Tensor>,
+    sum_of_rows: Option<Tensor>,
+}
+
+/// What a batch adds to its parameter's gradient.
+pub(super) enum Total {
+    /// `leftᵀ · right`, which can go straight into the gradient so far.
+    Product {
+        left: Tensor,
+        right: Tensor,
+        full_precision: bool,
+    },
+    SumOfRows(Tensor),
+}
+
 #[derive(Default)]
 pub(super) struct Batches {
     by_parameter: FxHashMap<Key, Batch>,
-    /// The last left sides that were joined, and the result. A layer's weights and biases share it.
-    joined: (Vec<Tensor>, Option<Tensor>),
+    joined: Joined,
 }
 
 impl Batches {
@@ -92,26 +110,41 @@ impl Batches {
         })
     }
 
-    /// Takes a batch as one term, and says whether it was made in full precision.
-    pub fn take(&mut self, key: Key) -> Result<Option<(Term, bool)>> {
+    /// Takes the terms that are waiting, as one.
+    pub fn take(&mut self, key: Key) -> Result<Option<Total>> {
         let Batch { lefts, rights, limits, .. } = self.by_parameter.entry(key).or_default();
         let Some(((.., full_precision), _)) = limits.take() else { return Ok(None) };
         let right = (!rights.is_empty()).then(|| Tensor::cat(rights, 0)).transpose()?;
         rights.clear();
 
-        let (known, joined) = &mut self.joined;
+        let Joined { parts, whole, sum_of_rows } = &mut self.joined;
         let same =
             |(a, b): (&Tensor, &Tensor)| a.storage.value == b.storage.value && a.layout == b.layout;
-        let is_known = known.len() == lefts.len() && known.iter().zip(&*lefts).all(same);
-        std::mem::swap(known, lefts);
+        let is_known = parts.len() == lefts.len() && parts.iter().zip(&*lefts).all(same);
+        std::mem::swap(parts, lefts);
         lefts.clear();
-        let left = joined.take().filter(|_| is_known).map_or_else(|| Tensor::cat(known, 0), Ok)?;
-        *joined = Some(left.clone());
-        Ok(Some((Term { left, right }, full_precision)))
+        if !is_known {
+            (*whole, *sum_of_rows) = (None, None);
+        }
+        let left = kept(whole, || Tensor::cat(parts, 0))?;
+        Ok(Some(match right {
+            Some(right) => Total::Product { left, right, full_precision },
+            None => Total::SumOfRows(kept(sum_of_rows, || left.sum(0))?),
+        }))
     }
 
     pub fn forget_joined(&mut self) {
-        self.joined.0.clear();
-        self.joined.1 = None;
+        let Joined { parts, whole, sum_of_rows } = &mut self.joined;
+        parts.clear();
+        (*whole, *sum_of_rows) = (None, None);
     }
+}
+
+/// What `slot` holds, which is made first if need be.
+pub(super) fn kept(
+    slot: &mut Option<Tensor>,
+    make: impl FnOnce() -> Result<Tensor>,
+) -> Result<Tensor> {
+    let tensor = slot.take().map_or_else(make, Ok)?;
+    Ok(slot.insert(tensor).clone())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::backward::{Backward, Totals};
-use super::batch::{MAX_ROWS, Term};
+use super::batch::{MAX_ROWS, Term, Total, kept};
 use super::node::{Edge, Node, Source};
 use super::op::{Origin, Saved};
 use crate::device::Device;
@@ -111,8 +111,7 @@ impl<'a> Flow<'a> {
             if self.is_batched(edge, matrix.shape()[0]) {
                 self.batch(input, edge, Term { left: matrix.detach()?, right: None })?;
             } else {
-                let total = sum.take().map_or_else(|| matrix.sum(0), Ok)?;
-                self.add(input, sum.insert(total).clone())?;
+                self.add(input, kept(&mut sum, || matrix.sum(0))?)?;
             }
         }
         Ok(())
@@ -133,15 +132,13 @@ impl<'a> Flow<'a> {
     }
 
     fn add_batch(&mut self, input: usize, edge: &Edge) -> Result<()> {
-        let Some((Term { left, right }, full_precision)) =
-            self.totals.batches.take(edge.source.key())?
-        else {
-            return Ok(());
-        };
-        let _scope = scope::enter(Scope { full_precision, ..scope::current() });
-        match right {
-            Some(right) => self.add_product_now(edge, &left.t()?, &right),
-            None => self.add(input, left.sum(0)?),
+        match self.totals.batches.take(edge.source.key())? {
+            Some(Total::Product { left, right, full_precision }) => {
+                let _scope = scope::enter(Scope { full_precision, ..scope::current() });
+                self.add_product_now(edge, &left.t()?, &right)
+            }
+            Some(Total::SumOfRows(sum)) => self.add(input, sum),
+            None => Ok(()),
         }
     }
 

@@ -149,3 +149,29 @@ fn a_weight_used_at_every_step_gets_the_sum_of_its_uses_from_fewer_launches() ->
     assert!(3 * launches(false)? < 2 * launches(true)?);
     Ok(())
 }
+
+#[test]
+fn the_two_biases_of_a_cell_share_the_sums_of_their_gradient() -> Result<()> {
+    let device = cpu();
+    let leaf = |shape: &[usize]| Parameter::new(randn(shape, &device)).map(|leaf| leaf.tensor());
+    let biases = [leaf(&[8])?, leaf(&[8])?];
+    let (weight_ih, weight_hh) = (leaf(&[8, 2])?, leaf(&[8, 2])?);
+    let weights = fused::LstmWeights { weight_ih, weight_hh, biases: Some(biases.clone()) };
+    let x = randn(&[3, 2], &device).detach()?;
+    let run = |wanted: &[Tensor]| -> Result<_> {
+        let mut state = (x.clone(), x.clone());
+        // Twenty-four batches of four steps.
+        for _ in 0..96 {
+            state = fused::lstm_span(&x, (&state.0, &state.1), &weights, None, false)?;
+        }
+        let (loss, before) = (state.0.sum(..)?, device.activity().launches);
+        let gradients = Backward::of(&loss).wanting(wanted).run()?;
+        let launches = device.activity().launches - before;
+        let each: Vec<_> = wanted.iter().map(|bias| values(gradients.get(bias).unwrap())).collect();
+        Ok((each, launches))
+    };
+    let ((alone, for_one), (both, for_two)) = (run(&biases[..1])?, run(&biases)?);
+    assert_eq!(both, [alone[0].clone(), alone[0].clone()]);
+    assert!(for_two - for_one < 24, "{for_one} launches for one, and {for_two} for two");
+    Ok(())
+}

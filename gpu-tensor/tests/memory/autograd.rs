@@ -175,3 +175,30 @@ fn the_two_biases_of_a_cell_share_the_sums_of_their_gradient() -> Result<()> {
     assert!(for_two - for_one < 24, "{for_one} launches for one, and {for_two} for two");
     Ok(())
 }
+
+#[test]
+fn biases_of_a_cell_whose_terms_differ_do_not_share_a_sum() -> Result<()> {
+    let gradients = |marked: bool| -> Result<Vec<f32>> {
+        let device = cpu();
+        let leaf = |shape: &[usize]| {
+            let leaf = Parameter::new(randn(shape, &device))?.tensor();
+            if marked { leaf.with_grad() } else { Ok(leaf) }
+        };
+        let biases = [leaf(&[8])?, leaf(&[8])?];
+        let (weight_ih, weight_hh) = (leaf(&[8, 2])?, leaf(&[8, 2])?);
+        let weights = fused::LstmWeights { weight_ih, weight_hh, biases: Some(biases.clone()) };
+        let x = randn(&[3, 2], &device).detach()?;
+        let (mut state, mut total) = ((x.clone(), x.clone()), floats(&[0.0], &device));
+        for _ in 0..96 {
+            state = fused::lstm_span(&x, (&state.0, &state.1), &weights, None, false)?;
+            let head = fused::linear(&state.0, &weights.weight_ih, Some(&biases[1]))?;
+            total = (total + head.tanh()?.sum(..))?;
+        }
+        let gradients = total.backward()?;
+        Ok(biases.iter().flat_map(|bias| values(gradients.get(bias).unwrap())).collect())
+    };
+    let (batched, plain) = (gradients(false)?, gradients(true)?);
+    let largest = plain.iter().fold(0.0, |largest, value| value.abs().max(largest));
+    assert!(batched.iter().zip(&plain).all(|(a, b)| (a - b).abs() < 1e-5 * largest));
+    Ok(())
+}

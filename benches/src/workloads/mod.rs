@@ -1,8 +1,9 @@
-//! The workloads, one a file. `peers/torch_workloads.py` has the same programs in PyTorch.
+//! The workloads. `peers/` has the same programs in PyTorch.
 
 mod conv;
 mod conv_sweep;
 mod dynamics;
+mod everyday;
 mod lstm;
 mod lstm_seq;
 mod oom;
@@ -23,6 +24,17 @@ pub(crate) const ALL: &[Definition] = &[
     lstm::DEFINITION,
     lstm_seq::DEFINITION,
     resnet18::DEFINITION,
+    everyday::GRAPH,
+    everyday::EMBEDDING,
+    everyday::EXPERTS,
+    everyday::GRU,
+    everyday::DEPTHWISE,
+    everyday::BILSTM,
+    everyday::UNET,
+    everyday::RESIDUAL,
+    everyday::LEAPFROG,
+    everyday::TREE,
+    everyday::LORA,
 ];
 
 pub(crate) struct Definition {

@@ -103,6 +103,12 @@ impl Arena {
         self.with(|heap| heap.restart_log(capacity));
     }
 
+    /// Slides the blocks together, as far as pins allow, and leaves them there if it can. Called
+    /// when only long-lived blocks are left, it lets a loop get the same addresses every time.
+    pub fn pack(&self) -> Result<()> {
+        self.with(Heap::pack)
+    }
+
     /// Packs the blocks and gives back every page that they do not need, as far as pins allow.
     /// On a GPU this waits for the stream.
     pub fn trim(&self) -> Result<()> {

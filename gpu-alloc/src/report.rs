@@ -95,7 +95,7 @@ pub enum Event {
     Evicted { bytes: usize, tag: Tag },
     /// A request for `bytes` was refused.
     Refused { bytes: usize, tag: Tag },
-    /// A run of adjacent blocks, `bytes` in all, slid down.
+    /// A run of adjacent blocks, `bytes` in all, moved. Its two places overlap only if it went down.
     Moved { from: usize, to: usize, bytes: usize },
     /// The reserved memory grew or shrank to `bytes`.
     Reserved { bytes: usize },

@@ -123,3 +123,10 @@ fn gpu_filling_the_card_fails_cleanly_and_recovers() {
     allocate(&arena, 1024 * MIB).unwrap();
     kept.check();
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gpu_contents_survive_an_evacuation() {
+    let (_turn, stream) = card();
+    check_evacuation(|builder| builder.cuda(&stream).unwrap());
+}

@@ -290,3 +290,19 @@ fn a_slightly_larger_block_takes_a_large_ones_place_with_no_move() {
     }
     assert_eq!(arena.stats().moved_bytes, 0);
 }
+
+#[test]
+fn a_block_moves_to_a_distant_hole_rather_than_all_between_slide() {
+    check_evacuation(|builder| builder.host().unwrap());
+    check_evacuation(|builder| builder.guard_bytes(true).host().unwrap());
+}
+
+#[test]
+fn packing_closes_the_holes_and_keeps_the_pages() {
+    let arena = budget(8 * MIB).host().unwrap();
+    let [first, second] = [(); 2].map(|()| allocate(&arena, 3 * MIB).unwrap());
+    let (start, reserved) = (first.pin().address(), arena.stats().reserved);
+    drop(first);
+    arena.pack().unwrap();
+    assert_eq!((second.pin().address(), arena.stats().reserved), (start, reserved));
+}

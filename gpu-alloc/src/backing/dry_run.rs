@@ -34,7 +34,7 @@ impl Backing for DryRun {
         Ok(())
     }
 
-    fn move_down(&mut self, _from: usize, _to: usize, _bytes: usize) -> Result<()> {
+    fn copy(&mut self, _from: usize, _to: usize, _bytes: usize) -> Result<()> {
         Ok(())
     }
 

@@ -135,7 +135,7 @@ impl Backing for Host {
         Ok(())
     }
 
-    fn move_down(&mut self, from: usize, to: usize, bytes: usize) -> Result<()> {
+    fn copy(&mut self, from: usize, to: usize, bytes: usize) -> Result<()> {
         // SAFETY: both ranges are accessible, and `copy` allows overlap.
         unsafe { ptr::copy(self.at(from, bytes), self.at(to, bytes), bytes) };
         Ok(())

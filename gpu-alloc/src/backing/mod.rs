@@ -54,8 +54,8 @@ pub trait Backing: Send {
     /// leave the prefix longer, as can a full device.
     fn shrink(&mut self, bytes: usize, pinned: usize) -> Result<()>;
 
-    /// Copies to a lower offset. The ranges may overlap. All three are multiples of 256.
-    fn move_down(&mut self, from: usize, to: usize, bytes: usize) -> Result<()>;
+    /// The ranges may overlap if `to` is the lower. All three are multiples of 256.
+    fn copy(&mut self, from: usize, to: usize, bytes: usize) -> Result<()>;
 
     fn fill(&mut self, offset: usize, bytes: usize, value: u8) -> Result<()>;
 

@@ -1,8 +1,8 @@
-//! The slow paths: what the limit is, and when to grow, slide and shrink.
+//! The slow paths: what the limit is, and when to grow, move and shrink.
 
 use super::{Heap, Refusal, guards::POISON};
 use crate::backing::{Growth, PAGE, PIECE};
-use crate::layout::{Id, Move, Run};
+use crate::layout::{Id, Layout, Move, Run};
 use crate::{ALIGNMENT, ByteSize, Cause, Error, Event, Result};
 
 /// During a shortage, the device is asked again once in this many requests.
@@ -112,8 +112,7 @@ impl Heap {
         } else {
             let run = (self.holds == 0).then(|| self.layout.cheapest_run(size, ceiling));
             let run = run.flatten().ok_or(Refusal::NoRoom(Cause::Pins))?;
-            self.slide(run)?;
-            run.last
+            self.open(run, size, ceiling)?
         };
         if prev == self.layout.last() && self.layout.end() + size > self.stats.reserved {
             self.grow(whole_pages(self.layout.end() + size), ceiling)?;
@@ -155,18 +154,33 @@ impl Heap {
         }
     }
 
-    fn slide(&mut self, run: Run) -> Result<()> {
-        self.layout.slide(run, |Move { from, to, bytes }| {
-            self.backing.move_down(from, to, bytes)?;
-            self.stats.moves += 1;
-            self.stats.moved_bytes = self.stats.moved_bytes.saturating_add(bytes as u64);
-            self.log.record(|| Event::Moved { from, to, bytes });
-            if self.guard > 0 {
+    /// Opens `size` bytes by sliding `run`, or in some cheaper way, and returns the span before them.
+    fn open(&mut self, mut run: Run, size: usize, ceiling: usize) -> Result<Id> {
+        let evacuation = self.layout.cheaper_evacuation(run, size, ceiling, self.stats.reserved);
+        let (layout, mut copy) = self.layout_and_mover();
+        if let Some(evacuation) = evacuation {
+            run = layout.evacuate(evacuation, &mut copy)?;
+        }
+        layout.slide(run, copy)?;
+        Ok(run.last)
+    }
+
+    /// The layout, and what does to the memory the moves that are made in it.
+    fn layout_and_mover(&mut self) -> (&mut Layout, impl FnMut(Move) -> Result<()>) {
+        let Self { layout, backing, stats, log, guard, .. } = self;
+        let copy = move |Move { from, to, bytes }| {
+            backing.copy(from, to, bytes)?;
+            stats.moves += 1;
+            stats.moved_bytes = stats.moved_bytes.saturating_add(bytes as u64);
+            log.record(|| Event::Moved { from, to, bytes });
+            if *guard > 0 {
+                let vacated = bytes.min(from.abs_diff(to));
                 // The move has happened and must be recorded. A lasting fault will show again.
-                let _ = self.backing.fill(to + bytes, from - to, POISON);
+                let _ = backing.fill(from + bytes - vacated, vacated, POISON);
             }
             Ok(())
-        })
+        };
+        (layout, copy)
     }
 
     /// Brings the reserved memory down to `target`, or as near as pins allow.
@@ -177,12 +191,23 @@ impl Heap {
         self.settle();
         let pinned = if self.holds > 0 { self.layout.end() } else { self.layout.pinned_end() };
         let target = target.max(whole_pages(pinned));
-        self.slide(self.layout.run_to_end_at(target))?;
+        let (layout, copy) = self.layout_and_mover();
+        layout.slide(layout.run_to_end_at(target), copy)?;
         let target = target.max(whole_pages(self.layout.end()));
         if target < self.stats.reserved {
             let outcome = self.backing.shrink(target, pinned);
             self.note_reserved();
             outcome?;
+        }
+        Ok(())
+    }
+
+    pub fn pack(&mut self) -> Result<()> {
+        self.settle();
+        if self.holds == 0 {
+            let (layout, copy) = self.layout_and_mover();
+            layout.slide(layout.run_to_end_at(0), copy)?;
+            layout.packed_end = layout.end();
         }
         Ok(())
     }

@@ -6,6 +6,7 @@
 //! span is not a gap: the caller says how far it reaches.
 
 mod classes;
+mod evacuate;
 mod slide;
 #[cfg(test)]
 mod tests;
@@ -60,6 +61,8 @@ pub struct Layout {
     vacant: Vec<Id>,
     first_in_class: [Id; classes::COUNT],
     classes: ClassSet,
+    /// Where the spans ended when they were last packed. Those below it are never evacuated.
+    pub packed_end: usize,
 }
 
 impl Index<Id> for Layout {
@@ -86,6 +89,7 @@ impl Layout {
             vacant: Vec::new(),
             first_in_class: [NONE; classes::COUNT],
             classes: ClassSet::default(),
+            packed_end: 0,
         }
     }
 
@@ -254,6 +258,11 @@ impl Layout {
         let some = |id: Id| (id != NONE).then_some(id);
         let first = some(self.first_in_class[class]);
         std::iter::successors(first, move |&id| some(self[id].next_in_class))
+    }
+
+    /// The spans that have a gap, those of the largest class first.
+    fn largest_holes(&self) -> impl Iterator<Item = Id> {
+        self.classes.descending().flat_map(|class| self.holes_in(class))
     }
 
     /// Zeroes a span's gap and returns what it was.

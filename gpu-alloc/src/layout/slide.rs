@@ -13,13 +13,13 @@ const HOLES_SEARCHED: usize = 3;
 /// slide down against `first`, which leaves the hole after `last`.
 #[derive(Clone, Copy, Debug)]
 pub struct Run {
-    first: Id,
+    pub(super) first: Id,
     pub last: Id,
     /// The bytes that would move.
-    cost: usize,
+    pub(super) cost: usize,
 }
 
-/// One copy to a lower offset. The two ranges may overlap.
+/// One copy. The two ranges overlap only if it is to a lower offset.
 #[derive(Clone, Copy, Debug)]
 pub struct Move {
     pub from: usize,
@@ -97,8 +97,7 @@ impl Layout {
     pub fn cheapest_run(&self, size: usize, ceiling: usize) -> Option<Run> {
         let mut search = Search { layout: self, size, ceiling, best: None };
         if self.spans.len() - self.vacant.len() > FULL_SEARCH_SPANS {
-            let largest = self.classes.descending().flat_map(|class| self.holes_in(class));
-            for id in largest.take(HOLES_SEARCHED).chain([self.last()]) {
+            for id in self.largest_holes().take(HOLES_SEARCHED).chain([self.last()]) {
                 search.scan_around(id);
             }
         }
@@ -150,7 +149,7 @@ impl Layout {
         Ok(())
     }
 
-    fn can_slide(&self, id: Id) -> bool {
+    pub(super) fn can_slide(&self, id: Id) -> bool {
         id != ORIGIN && !self.is_pinned(id)
     }
 }

@@ -68,6 +68,50 @@ fn open(plan: &[Plan], top: usize, size: usize) -> Option<usize> {
     Some(moves.iter().map(|step| step.bytes / ALIGNMENT).sum())
 }
 
+/// Large enough for spans to be evacuated.
+const LARGE_UNIT: usize = 1024;
+
+/// Opens `size` units in the cheapest way, on a model of the memory. Returns whether any span left.
+fn open_by_any_means(plan: &[Plan], top: usize, size: usize) -> bool {
+    let large =
+        plan.iter().map(|&(size, gap, pinned)| (size * LARGE_UNIT, gap * LARGE_UNIT, pinned));
+    let ((mut layout, ids), unit) = (build(&large.collect::<Vec<_>>()), LARGE_UNIT * ALIGNMENT);
+    let (size, ceiling) = (size * unit, layout.end() + top * unit);
+    let backed = layout.end() + top / 2 * unit;
+    let Some(slide) = layout.cheapest_run(size, ceiling) else { return false };
+    let Some(evacuation) = layout.cheaper_evacuation(slide, size, ceiling, backed) else {
+        return false;
+    };
+
+    let cells = |layout: &Layout, id: Id| layout[id].offset / unit..layout.end_of(id) / unit;
+    let before: Vec<_> = ids.iter().map(|&id| cells(&layout, id)).collect();
+    let mut memory: Vec<usize> = (0..backed / unit).collect();
+    let mut copy = |Move { from, to, bytes }| {
+        assert!(to < from || to >= from + bytes, "only a move down may overlap");
+        memory.copy_within(from / unit..(from + bytes) / unit, to / unit);
+        Ok::<_, std::convert::Infallible>(())
+    };
+    let Ok(run) = layout.evacuate(evacuation, &mut copy);
+    let Ok(()) = layout.slide(run, copy);
+    layout.insert(run.last, size);
+    assert!(layout.end() <= ceiling);
+    for (&id, old) in ids.iter().zip(before) {
+        assert!(!layout.is_pinned(id) || cells(&layout, id) == old);
+        assert!(memory[cells(&layout, id)].iter().copied().eq(old));
+    }
+    true
+}
+
+#[test]
+fn a_span_between_two_holes_goes_to_a_distant_third() {
+    let wall = (400, 0, false);
+    assert!(open_by_any_means(
+        &[wall, (40, 40, false), (400, 40, false), (400, 40, false)],
+        0,
+        120
+    ));
+}
+
 fn plans(spans: std::ops::Range<usize>, pinned: f64) -> impl Strategy<Value = Vec<Plan>> {
     let gap = prop_oneof![Just(0), 1..20usize];
     vec((1..50usize, gap, proptest::bool::weighted(pinned)), spans)
@@ -90,6 +134,13 @@ proptest! {
         plan in plans(600..700, 0.05), top in 0..30usize, size in 1..600usize,
     ) {
         prop_assert_eq!(open(&plan, top, size).is_some(), least_cost(&plan, top, size).is_some());
+    }
+
+    #[test]
+    fn an_evacuation_keeps_every_byte_and_every_pin(
+        plan in plans(10..80, 0.03), top in 0..30usize, size in 20..120usize,
+    ) {
+        open_by_any_means(&plan, top, size);
     }
 
     #[test]

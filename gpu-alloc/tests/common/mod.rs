@@ -90,3 +90,21 @@ pub fn check_move(arena: &Arena, bytes: usize, gap: usize) {
     assert_eq!(arena.stats().moved_bytes - before.moved_bytes, bytes as u64);
     [below, moving, above, opened].iter().for_each(Filled::check);
 }
+
+/// Opens room by moving one block up, past a large one that a slide would have to move too.
+pub fn check_evacuation(open: impl Fn(Builder) -> Arena) {
+    let arena = open(budget(64 * MIB));
+    let [before, moved, after, wall, far] =
+        [4, 4, 4, 48, 4].map(|mib| allocate(&arena, mib * MIB).unwrap());
+    let bytes: Vec<u8> = (0..moved.len()).map(|index| (index % 251) as u8).collect();
+    moved.write(0, &bytes).unwrap();
+    drop((before, after, far));
+    let moved_before = arena.stats().moved_bytes;
+    let opened = allocate(&arena, 12 * MIB).unwrap();
+    opened.write(0, &vec![0; opened.len()]).unwrap();
+    assert!(arena.stats().moved_bytes - moved_before < 5 * MIB as u64);
+    assert!(moved.pin().address() > wall.pin().address());
+    let mut found = vec![0; bytes.len()];
+    moved.read(0, &mut found).unwrap();
+    assert!(found == bytes);
+}

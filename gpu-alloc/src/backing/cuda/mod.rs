@@ -154,7 +154,11 @@ impl Backing for Cuda {
         }
     }
 
-    fn move_down(&mut self, from: usize, to: usize, bytes: usize) -> Result<()> {
+    fn copy(&mut self, from: usize, to: usize, bytes: usize) -> Result<()> {
+        if from.abs_diff(to) >= bytes {
+            // SAFETY: both ranges are mapped and apart, and unmapping waits for the stream.
+            return Ok(unsafe { self.stream.copy(self.at(to)?, self.at(from)?, bytes) }?);
+        }
         // SAFETY: both ranges are mapped and aligned, and unmapping waits for the stream.
         Ok(unsafe { self.mover.move_down(self.at(from)?, from - to, bytes) }?)
     }

@@ -32,10 +32,6 @@ impl Mover {
     /// # Safety
     /// Both ranges must be valid on the stream, and all three numbers multiples of 16.
     pub unsafe fn move_down(&self, source: DevicePtr, gap: usize, bytes: usize) -> Result<()> {
-        if gap >= bytes {
-            // SAFETY: the ranges are valid, and do not overlap.
-            return unsafe { self.stream.copy(source - gap as u64, source, bytes) };
-        }
         let (gap, state) = ((gap / WORD_BYTES) as u64, self.state.address());
         // Going upwards, each launch overwrites only what it or an earlier one has read.
         for start in (0..bytes).step_by(MOST_TILES * TILE_BYTES) {

@@ -112,14 +112,19 @@ pub struct Activity {
     pub modelled_seconds: f64,
     /// The modelled seconds of the ops that were run again.
     pub recomputed_seconds: f64,
+    /// The modelled seconds of the arena's moves.
+    pub moved_seconds: f64,
+    /// How many times as long the budget makes a step, by the model, with recomputing and moves.
+    /// It is known once steps are steady: the last one, up to its update of weights, allocated,
+    /// evicted and ran exactly what an earlier one did, and so will any number more like it.
+    pub steady_slowdown: Option<f64>,
     /// Recipes held in host memory now.
     pub recipes: usize,
 }
 
 impl Activity {
     pub(crate) fn new(engine: &Engine, arena: &Arena) -> Self {
-        let (counters, totals, stats) =
-            (engine.counters(), engine.eviction_totals(), arena.stats());
+        let (counters, totals, stats) = (engine.counters(), engine.totals(), arena.stats());
         Self {
             launches: counters.launches,
             replayed_launches: counters.replayed,
@@ -129,8 +134,10 @@ impl Activity {
             evictions: totals.evictions,
             evicted_bytes: totals.evicted_bytes,
             recomputed_ops: totals.recomputed_ops,
-            modelled_seconds: totals.fresh_cost / 1e9,
-            recomputed_seconds: totals.repeated_cost / 1e9,
+            modelled_seconds: totals.fresh_time as f64 / 1e9,
+            recomputed_seconds: totals.repeated_time as f64 / 1e9,
+            moved_seconds: engine.moving_time() as f64 / 1e9,
+            steady_slowdown: engine.steady_slowdown(),
             recipes: engine.recipe_count(),
         }
     }

@@ -12,7 +12,7 @@ use crate::autograd::Source;
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure};
-use crate::scope::{self, Scope};
+use crate::scope::{self, Leasing, Scope};
 use crate::storage::Storage;
 use crate::tensor::Tensor;
 use crate::update::Update;
@@ -234,8 +234,12 @@ impl WeakParameter {
 
 /// A dense copy of `value` that is real, has no history and shares its storage with nothing.
 fn own_storage(value: Tensor, tag: Tag) -> Result<Tensor> {
-    let _scope =
-        scope::enter(Scope { grad: false, tag: Some(tag), leasing: None, ..scope::current() });
+    let _scope = scope::enter(Scope {
+        grad: false,
+        tag: Some(tag),
+        leasing: Leasing::Never,
+        ..scope::current()
+    });
     let copy = value.copy()?;
     drop(value);
     copy.realize()?;

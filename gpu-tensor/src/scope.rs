@@ -12,13 +12,23 @@ pub(crate) struct Scope {
     pub full_precision: bool,
     /// Who answers for new memory and for errors, if not the op that is called.
     pub tag: Option<Tag>,
-    /// The identity of the device whose new recipes an open [`Op`](crate::Op) is collecting.
-    pub leasing: Option<usize>,
+    pub leasing: Leasing,
+}
+
+/// Who keeps the recipes that are recorded now, so that their results can be evicted.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Leasing {
+    /// The open [`Op`](crate::Op), which is tracked and on the device with this identity.
+    Op(usize),
+    /// The engine, in case a tracked op comes to depend on them.
+    Provisional,
+    /// Nobody: they are gradients or parameters.
+    Never,
 }
 
 thread_local! {
     static SCOPE: Cell<Scope> =
-        const { Cell::new(Scope { grad: true, full_precision: false, tag: None, leasing: None }) };
+        const { Cell::new(Scope { grad: true, full_precision: false, tag: None, leasing: Leasing::Provisional }) };
 }
 
 pub(crate) fn current() -> Scope {
@@ -52,7 +62,12 @@ pub(crate) fn tag_for(purpose: Purpose, name: &'static str) -> Tag {
 /// Makes the call `name` answer for the ops that it is built from, until the guard drops.
 #[track_caller]
 pub(crate) fn composite(name: &'static str) -> ScopeGuard {
-    enter(Scope { tag: Some(tag(name)), ..current() })
+    composite_for(Purpose::Activations, name)
+}
+
+#[track_caller]
+pub(crate) fn composite_for(purpose: Purpose, name: &'static str) -> ScopeGuard {
+    enter(Scope { tag: Some(tag_for(purpose, name)), ..current() })
 }
 
 /// Runs `work` without recording anything for a backward pass. It nests, and holds for this
@@ -78,6 +93,6 @@ pub fn full_precision<T>(work: impl FnOnce() -> T) -> T {
 /// layer's insides show as the user's call to the layer. The outermost attribution wins.
 #[track_caller]
 pub fn attribute<T>(purpose: Purpose, label: &'static str, work: impl FnOnce() -> T) -> T {
-    let _scope = enter(Scope { tag: Some(tag_for(purpose, label)), ..current() });
+    let _scope = composite_for(purpose, label);
     work()
 }

@@ -9,11 +9,11 @@ use smallvec::SmallVec;
 
 use crate::device::Device;
 use crate::dtype::DType;
-use crate::engine::{Engine, Kernel, Links, Output, Read, RecipeId, ValueId, ValueIds, Work};
+use crate::engine::{Engine, Keep, Kernel, Links, Output, Read, RecipeId, ValueId, ValueIds, Work};
 use crate::error::{Result, ensure};
 use crate::layout::{Layout, MAX_RANK};
 use crate::parameter::WeakParameter;
-use crate::scope;
+use crate::scope::{self, Leasing};
 use crate::tensor::Tensor;
 
 /// One handle on a value, shared by every tensor that views it.
@@ -43,8 +43,7 @@ impl Storage {
     /// A handle that keeps the value real.
     pub fn detached(self: &Arc<Self>) -> Result<Arc<Self>> {
         let mut engine = self.device.engine();
-        engine.realize_locked(self.value)?;
-        if self.original.is_some() || !engine.has_recipe(self.value) {
+        if !engine.detach(self.value)? || self.original.is_some() {
             engine.unlock([self.value]);
             return Ok(Arc::clone(self));
         }
@@ -56,6 +55,11 @@ impl Storage {
             owner: OnceLock::new(),
             original,
         }))
+    }
+
+    /// A handle on the same value that does not keep it real.
+    pub fn unlocked(self: &Arc<Self>) -> Arc<Self> {
+        Arc::clone(self.original.as_ref().unwrap_or(self))
     }
 }
 
@@ -101,15 +105,18 @@ fn submit(
     reads: Links,
     outputs: &[Output],
 ) -> Result<ValueIds> {
-    let leasing = scope::current().leasing == Some(device.identity());
     LEASED.with_borrow_mut(|leased| {
-        let lease = leasing.then_some(leased);
+        let keep = match scope::current().leasing {
+            Leasing::Op(identity) if identity == device.identity() => Keep::Leased(leased),
+            Leasing::Provisional => Keep::Provisionally,
+            _ => Keep::Not,
+        };
         let waits = matches!(&work, Work::Kernel(kernel) if kernel.has_base());
         let values = match work {
             Work::Map(pointwise) => {
-                return engine.record_map(pointwise, reads, outputs, tag, lease);
+                return engine.record_map(pointwise, reads, outputs, tag, keep);
             }
-            work => engine.record(work, reads, outputs, tag, lease),
+            work => engine.record(work, reads, outputs, tag, keep),
         };
         if waits { Ok(values) } else { engine.realize_new(values) }
     })

@@ -12,7 +12,7 @@ use super::gradients::{Gradients, Variable};
 use super::node::{Edge, Key, Node, Source, State};
 use crate::device::Device;
 use crate::error::{Error, Result, ensure};
-use crate::scope::{self, Scope};
+use crate::scope::{self, Leasing, Scope};
 use crate::tensor::Tensor;
 
 /// A backward pass, in its general form.
@@ -32,12 +32,19 @@ pub struct Backward {
     wanted: Option<Vec<Option<Source>>>,
     keep_graph: Option<bool>,
     record: bool,
+    onto: Option<Gradients>,
 }
 
 impl Backward {
     /// From a loss: a tensor with one element.
     pub fn of(loss: &Tensor) -> Self {
-        Self { outputs: vec![(loss.clone(), None)], wanted: None, keep_graph: None, record: false }
+        Self {
+            outputs: vec![(loss.clone(), None)],
+            wanted: None,
+            keep_graph: None,
+            record: false,
+            onto: None,
+        }
     }
 
     /// From an output of any shape, whose own gradient is `seed`. The seed is not copied.
@@ -73,12 +80,19 @@ impl Backward {
         Self { record, ..self }
     }
 
+    /// Adds to the gradients of earlier batches, in their own memory unless a clone shares it. The
+    /// sums are computed at once. On an error they are gone, with the rest of the step.
+    pub fn onto(self, gradients: Gradients) -> Self {
+        Self { onto: Some(gradients), ..self }
+    }
+
     /// Runs the pass. What the outputs do not depend on is absent from the result.
     #[track_caller]
     pub fn run(self) -> Result<Gradients> {
         let name = "backward";
         let tag = scope::tag_for(Purpose::Gradients, name);
-        let scope = Scope { grad: self.record, tag: Some(tag), leasing: None, ..scope::current() };
+        let leasing = if self.record { Leasing::Provisional } else { Leasing::Never };
+        let scope = Scope { grad: self.record, tag: Some(tag), leasing, ..scope::current() };
         let _scope = scope::enter(scope);
         let wanted = self.wanted.map(|wanted| {
             let error = || {
@@ -127,6 +141,7 @@ impl Backward {
 
         let (mut nodes, mut totals) =
             plan(seeds.iter().map(|(source, _)| source), wanted.transpose()?)?;
+        let earlier = self.onto.map(|gradients| totals.start_from(gradients));
         for (source, seed) in seeds {
             if totals.is_needed(&source) {
                 totals.add(&source, if self.record { seed } else { seed.untracked() })?;
@@ -136,10 +151,14 @@ impl Backward {
         while let Some(node) = nodes.pop() {
             step_back(&node, &mut totals, scope)?;
             if !self.keep_graph.unwrap_or(self.record) {
-                node.release();
+                node.release()?;
             }
         }
-        totals.finish()
+        let Some(mut sums) = earlier else { return totals.finish() };
+        sums.add(totals.finish()?)?;
+        // A lazy sum would hold this batch's activations while the next one runs.
+        sums.realize()?;
+        Ok(sums)
     }
 }
 
@@ -249,6 +268,17 @@ impl Totals {
     pub fn is_needed(&self, source: &Source) -> bool {
         let key = source.key();
         self.leading.contains(&key.0) || self.wanted.contains_key(&key)
+    }
+
+    /// Makes the gradients of the wanted parameters the first terms of their sums, and returns the
+    /// rest. That of a tensor on the way would be passed on a second time.
+    fn start_from(&mut self, mut gradients: Gradients) -> Gradients {
+        for (source, total) in self.wanted.values_mut() {
+            if let Source::Parameter(parameter, _) = source {
+                *total = gradients.remove(parameter);
+            }
+        }
+        gradients
     }
 
     pub fn take(&mut self, source: &Source) -> Option<Tensor> {

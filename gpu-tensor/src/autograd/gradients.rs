@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use gpu_alloc::Purpose;
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
@@ -125,10 +126,11 @@ impl Gradients {
         Self { entries: keys.filter_map(|key| self.entries.swap_remove_entry(&key)).collect() }
     }
 
-    /// Adds `other` to these, to accumulate over batches. On an error they are as they were.
+    /// Adds `other` to these. On an error they are as they were. To accumulate over batches,
+    /// [`Tensor::backward_onto`] takes half the memory.
     #[track_caller]
     pub fn add(&mut self, other: Self) -> Result<()> {
-        let _scope = scope::composite("Gradients::add");
+        let _scope = scope::composite_for(Purpose::Gradients, "Gradients::add");
         let sums = other.entries.into_iter().map(|(key, (source, gradient))| {
             match self.entries.get(&key) {
                 Some((_, total)) => Ok((key, (source, (total + gradient)?))),
@@ -144,7 +146,7 @@ impl Gradients {
     #[track_caller]
     pub fn scale(&mut self, factor: impl Operand) -> Result<()> {
         let name = "Gradients::scale";
-        let _scope = scope::composite(name);
+        let _scope = scope::composite_for(Purpose::Gradients, name);
         let factor = factor.resolve()?;
         let rank = factor.tensor().map_or(0, Tensor::rank);
         ensure!(rank == 0, name, "the factor must have no axes, but has {rank}");
@@ -164,7 +166,7 @@ impl Gradients {
     #[track_caller]
     pub fn norm(&self) -> Result<Tensor> {
         let name = "Gradients::norm";
-        let _scope = scope::composite(name);
+        let _scope = scope::composite_for(Purpose::Gradients, name);
         let squares = self.iter().map(|(_, gradient)| gradient.square()?.sum(..));
         let total = squares.reduce(|total, square| total? + square);
         total.ok_or_else(|| Error::invalid(name, "no parameter has a gradient"))??.sqrt()

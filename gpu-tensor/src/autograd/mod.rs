@@ -46,4 +46,22 @@ impl Tensor {
     pub fn backward(&self) -> Result<Gradients> {
         Backward::of(self).run()
     }
+
+    /// [`Tensor::backward`], added in place to the gradients of earlier batches: see
+    /// [`Backward::onto`].
+    ///
+    /// ```
+    /// # use gpu_tensor::{Device, Gradients, Parameter, Tensor};
+    /// let weight = Parameter::new(Tensor::from_slice(&[1f32], &[], &Device::cpu().open()?)?)?;
+    /// let mut gradients = Gradients::new();
+    /// for batch in [2.0, 3.0] {
+    ///     gradients = (weight.tensor() * batch)?.backward_onto(gradients)?;
+    /// }
+    /// assert_eq!(gradients.get(&weight).unwrap().item::<f32>()?, 5.0);
+    /// # Ok::<(), gpu_tensor::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn backward_onto(&self, gradients: Gradients) -> Result<Gradients> {
+        Backward::of(self).onto(gradients).run()
+    }
 }

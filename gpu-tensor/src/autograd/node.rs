@@ -100,13 +100,15 @@ impl Node {
     }
 
     /// Gives up what the op has saved, and its hold on the ops before it.
-    pub(super) fn release(&self) {
+    pub(super) fn release(&self) -> Result<()> {
         let mut state = self.state.write();
-        if matches!(*state, State::Op(_)) {
-            let body = std::mem::replace(&mut *state, State::Released);
-            drop(state);
-            drop(body);
-        }
+        let State::Op(body) = &mut *state else { return Ok(()) };
+        body.lease.is_differentiated = true;
+        let device = (!body.lease.recipes.is_empty()).then(|| body.lease.device.clone());
+        let body = std::mem::replace(&mut *state, State::Released);
+        drop(state);
+        drop(body);
+        device.map_or(Ok(()), |device| device.engine().restore_stranded())
     }
 
     fn take_parents(&mut self, parents: &mut Vec<Arc<Node>>) {
@@ -138,13 +140,16 @@ impl Drop for Node {
 pub(super) struct Lease {
     pub device: Device,
     pub recipes: SmallVec<[RecipeId; 4]>,
+    /// Whether it ends because a backward pass has gone through the op.
+    is_differentiated: bool,
 }
 
 impl Lease {
     /// `None` if the graph is at its limit.
     pub fn new(device: &Device) -> Option<Self> {
         let before = device.0.graph_ops.fetch_add(1, Ordering::Relaxed);
-        let lease = Self { device: device.clone(), recipes: SmallVec::new() };
+        let lease =
+            Self { device: device.clone(), recipes: SmallVec::new(), is_differentiated: false };
         (before < device.0.max_graph_ops).then_some(lease)
     }
 }
@@ -153,11 +158,12 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let last = self.device.0.graph_ops.fetch_sub(1, Ordering::Relaxed) == 1;
         if last || !self.recipes.is_empty() {
-            let recipes = std::mem::take(&mut self.recipes);
+            let (recipes, is_differentiated) =
+                (std::mem::take(&mut self.recipes), self.is_differentiated);
             self.device.release(move |engine| {
-                engine.end_lease(&recipes);
+                engine.end_lease(&recipes, is_differentiated);
                 if last {
-                    engine.begin_step();
+                    engine.end_pass();
                 }
             });
         }

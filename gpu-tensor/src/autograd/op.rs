@@ -10,7 +10,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::layout::{Layout, dims};
 use crate::parameter::{Parameter, Role};
-use crate::scope::{self, Scope, ScopeGuard};
+use crate::scope::{self, Leasing, Scope, ScopeGuard};
 use crate::storage::{LEASED, Storage, common_device};
 use crate::tensor::Tensor;
 
@@ -73,7 +73,7 @@ impl Op {
             });
             let first_leased = LEASED.with_borrow(Vec::len);
             tracking = Some(Tracking { edges: edges.collect(), lease, first_leased });
-            inner.leasing = Some(device.identity());
+            inner.leasing = Leasing::Op(device.identity());
         }
         Ok(Self { tag, tracking, _scope: scope::enter(inner) })
     }
@@ -122,8 +122,9 @@ impl Op {
             drop(state);
             Some(Kept::Weight { version: version?, weight, layout: tensor.layout.clone() })
         });
+        let evictable = || Tensor::new(tensor.storage.unlocked(), tensor.layout.clone());
         Saved {
-            kept: weight.unwrap_or_else(|| Kept::Tensor(tensor.untracked())),
+            kept: weight.unwrap_or_else(|| Kept::Tensor(evictable())),
             origin: Origin::Other,
             _rounded: None,
         }

@@ -105,4 +105,12 @@ impl Convolution {
     pub fn flops(&self) -> f64 {
         2.0 * self.y.len() as f64 * self.window_len() as f64
     }
+
+    /// The same with each group's channels filled out to a tile of the hardware, which is what makes
+    /// a depthwise convolution slow.
+    pub fn padded_flops(&self) -> f64 {
+        let waste =
+            |channels: usize, tile: usize| tile.max(channels) as f64 / channels.max(1) as f64;
+        self.flops() * waste(self.w.shape[0] / self.groups(), 32) * waste(self.w.shape[1], 16)
+    }
 }

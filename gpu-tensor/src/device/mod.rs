@@ -133,6 +133,11 @@ impl Device {
         self.0.precision
     }
 
+    /// The [limit on recomputing](DeviceBuilder::max_recompute) that it was opened with.
+    pub fn max_recompute(&self) -> f64 {
+        self.engine().settings().max_recompute
+    }
+
     /// The generator behind random ops that are given no other.
     pub fn generator(&self) -> &Generator {
         &self.0.generator
@@ -156,11 +161,7 @@ impl Device {
     /// Changes the budget, and drops activations if that is what it takes. If the rest do not fit,
     /// the budget stays as it was.
     pub fn set_budget(&self, budget: Option<ByteSize>) -> Result<()> {
-        let mut engine = self.engine();
-        if let Some(ByteSize(bytes)) = budget {
-            engine.evict_down_to(bytes);
-        }
-        Ok(self.0.arena.set_budget(budget)?)
+        self.engine().set_budget(budget)
     }
 
     /// Gives the memory that no tensor is using back to the driver or the system.

@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::Device;
 use crate::engine::Engine;
-use crate::scope::{self, Scope};
+use crate::scope::{self, Leasing, Scope};
 
 thread_local! {
     static CONFINED: Cell<bool> = const { Cell::new(false) };
@@ -22,7 +22,7 @@ struct Refusal;
 
 /// Runs `body`, or says what it did instead of returning.
 pub(crate) fn confine<T>(body: impl FnOnce() -> T) -> Result<T, String> {
-    let _scope = scope::enter(Scope { grad: false, leasing: None, ..scope::current() });
+    let _scope = scope::enter(Scope { grad: false, leasing: Leasing::Never, ..scope::current() });
     CONFINED.set(true);
     let outcome = catch_unwind(AssertUnwindSafe(body)).map_err(|payload| {
         let literal = payload.downcast_ref::<&str>().copied();

@@ -5,8 +5,8 @@
 use gpu_alloc::Tag;
 use smallvec::SmallVec;
 
-use super::graph::{Link, Links, Recipe, ValueIds};
-use super::{Engine, Output, Pointwise, Read, Reads, RecipeId, ValueId, Work};
+use super::graph::{Link, Links, Recipe, Value, ValueIds};
+use super::{Engine, Keep, Output, Pointwise, Read, Reads, RecipeId, ValueId, Work};
 use crate::backend::program::{Operation, Program, Register};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -67,7 +67,7 @@ impl Engine {
         reads: Links,
         outputs: &[Output],
         tag: Tag,
-        lease: Option<&mut Vec<RecipeId>>,
+        keep: Keep<'_>,
     ) -> Result<ValueIds> {
         for read in &reads {
             if let Some(id) = read
@@ -77,7 +77,7 @@ impl Engine {
                 self.realize(id)?;
             }
         }
-        let values = self.record(Work::Map(pointwise), reads, outputs, tag, lease);
+        let values = self.record(Work::Map(pointwise), reads, outputs, tag, keep);
         let lazy = |recipe: &Recipe| {
             recipe.weight.terms <= LAZY_TERMS && recipe.weight.operands <= LAZY_OPERANDS
         };
@@ -134,10 +134,38 @@ impl Engine {
             let light = weight.bytes_read <= value.bytes.saturating_mul(REPEATABLE_READS);
             !recipe.was_inlined || (cheap && light)
         } else {
-            // If it was evicted and something holds it, it will be needed again soon.
-            value.handles == 0
+            // A rebuild stores just what the first run did. So it finds the same checkpoints, and
+            // needs no kernel that the first run did not.
+            !recipe.has_run || self.is_better_inlined(value)
         };
         worthwhile.then_some((id, recipe, pointwise))
+    }
+
+    /// Whether only lazy ops still read a stored value, and they can compute it in passing from
+    /// values that are wanted anyway: as a ReLU's gradient can, from the input of the norm before it.
+    pub(super) fn is_better_inlined(&self, value: &Value) -> bool {
+        let is_map = |id: &RecipeId| matches!(self.recipes[*id].work, Work::Map(_));
+        let is_lazy = |(id, _): &(RecipeId, u32)| self.recipes[*id].pending && is_map(id);
+        let may = self.settings.fusion && value.handles == 0 && value.readers.iter().all(is_lazy);
+        let Some(id) = value.recipe.filter(|id| may && is_map(id)) else { return false };
+        let mut inputs = Vec::new();
+        self.stored_inputs(id, &mut inputs);
+        self.recipes[id].results.len() == 1 && inputs.iter().all(|&id| self.values[id].is_wanted())
+    }
+
+    /// Overwrites `inputs` with the values that a recipe would read from memory. It is quicker than
+    /// a plan, and differs from one only where a kernel would grow too large or a view is awkward.
+    pub(super) fn stored_inputs(&self, id: RecipeId, inputs: &mut Vec<ValueId>) {
+        inputs.clear();
+        let mut readers = SmallVec::<[&Recipe; 8]>::from_slice(&[&self.recipes[id]]);
+        while let Some(reader) = readers.pop() {
+            for link in &reader.reads {
+                match reader.work.pointwise().and_then(|_| self.inlinable(self.read_of(link))) {
+                    Some((_, recipe, _)) => readers.push(recipe),
+                    None => inputs.extend(link.value),
+                }
+            }
+        }
     }
 
     /// Whether `reader` is all that refers to the value, locks apart.

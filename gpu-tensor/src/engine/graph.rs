@@ -1,16 +1,18 @@
 //! Who keeps a value alive.
 //!
-//! A value is *wanted* while it has a handle, a lock, or a pending recipe that reads it. An
-//! unwanted value gives up its bytes if it can be rebuilt, and goes altogether once no recipe
-//! reads it. A real value keeps its recipe only while a node of the autograd graph leases that.
+//! A value is *wanted* while it has a handle, or a pending recipe that reads it. An unwanted value
+//! gives up its bytes if it can be rebuilt, unless it is locked, reserved or a checkpoint, and goes
+//! altogether once no recipe reads it.
 
 use std::borrow::Borrow;
 
 use gpu_alloc::{Block, Tag};
 use smallvec::SmallVec;
 
+use super::cost::Nanoseconds;
 use super::fuse::Weight;
 use super::layouts::LayoutId;
+use super::lease::{Claim, Keep};
 use super::{Engine, Kernel, Output, Read, RecipeId, ValueId, Work};
 use crate::dtype::DType;
 use crate::layout::Layout;
@@ -28,10 +30,14 @@ pub(super) struct Value {
     pub awaited: u32,
     /// While above zero, the block is not evicted.
     pub locks: u32,
+    /// Reads by recipes that are scheduled to run. While above zero, the block is evicted last.
+    pub reservations: u32,
     /// Every read of it by a recipe, as the recipe and the index of the read.
     pub readers: SmallVec<[(RecipeId, u32); 2]>,
-    /// Rebuilt though unwanted. It stays until evicted, as its other readers may be rebuilt next.
-    pub spare: bool,
+    /// Whether it has ever had two recipes among its readers.
+    pub is_shared: bool,
+    /// Whether its address has ever been given out.
+    pub was_pinned: bool,
     /// Whether it is in the engine's list of orphans.
     pub orphaned: bool,
     pub usage: super::evict::Usage,
@@ -48,8 +54,10 @@ impl Value {
             handles: 1,
             awaited: 0,
             locks: 0,
+            reservations: 0,
             readers: SmallVec::new(),
-            spare: false,
+            is_shared: false,
+            was_pinned: false,
             orphaned: false,
             usage: Default::default(),
         }
@@ -59,13 +67,17 @@ impl Value {
         self.block.is_some()
     }
 
+    pub fn is_wanted(&self) -> bool {
+        self.handles > 0 || self.awaited > 0
+    }
+
     /// Whether anything but a recipe refers to it.
     pub fn is_held(&self) -> bool {
         self.handles > 0 || self.locks > 0
     }
 
     /// Follows the end of any claim on it.
-    fn doubt(&self, id: ValueId, doubtful: &mut Vec<ValueId>) {
+    pub fn doubt(&self, id: ValueId, doubtful: &mut Vec<ValueId>) {
         if !self.is_held() {
             doubtful.push(id);
         }
@@ -98,11 +110,20 @@ pub(super) struct Recipe {
     pub results: SmallVec<[Made; 1]>,
     /// Not yet run, and wanted. Until then it keeps its inputs' bytes alive.
     pub pending: bool,
-    pub leases: u32,
-    /// The length of the longest chain of recipes that ended here when it was made.
-    pub depth: u32,
-    /// Modelled nanoseconds.
-    pub cost: f64,
+    pub claim: Claim,
+    /// Whether its history includes an earlier pass. It is then never [`Claim::Held`], or the
+    /// history could grow with every step.
+    pub follows_held: bool,
+    /// Above that of every earlier recipe.
+    pub number: u64,
+    /// The last schedule that it was part of.
+    pub schedule: u64,
+    /// The time of the longest chain of recipes that leads to it.
+    pub time_before: Nanoseconds,
+    /// Whether it has ever run as a kernel of its own.
+    pub has_run: bool,
+    /// What running it again would take, with all that it inlined.
+    pub time: Nanoseconds,
     pub weight: Weight,
     /// Whether some kernel has already computed it in passing.
     pub was_inlined: bool,
@@ -141,34 +162,21 @@ impl Engine {
         self.layouts.distinct_len(made.layout).saturating_mul(made.dtype.size())
     }
 
-    /// Adds a pending recipe, and returns its values with one handle each. With a `lease`, the
-    /// recipe and those of its pending inputs are added to it, and outlive their first run.
+    /// Adds a pending recipe, and returns its values with one handle each.
     pub fn record(
         &mut self,
         work: Work,
         mut reads: Links,
         outputs: &[Output],
         tag: Tag,
-        mut lease: Option<&mut Vec<RecipeId>>,
+        keep: Keep<'_>,
     ) -> ValueIds {
-        if !self.settings.recompute {
-            lease = None;
-        }
-        let mut depth = 0;
-        for source in reads.iter().filter_map(|read| self.values[read.value?].recipe) {
-            let recipe = &mut self.recipes[source];
-            depth = depth.max(recipe.depth.saturating_add(1));
-            if let Some(lease) = lease.as_mut().filter(|_| recipe.pending && recipe.leases == 0) {
-                recipe.leases = 1;
-                lease.push(source);
-            }
-        }
-        let lease = lease.filter(|_| !matches!(&work, Work::Kernel(kernel) if !kernel.replayable));
+        let time_before = self.time_to_make(reads.iter().filter_map(|read| read.value));
         let mut results = SmallVec::<[Made; 1]>::with_capacity(outputs.len());
         for &Output { dtype, ref layout } in outputs {
             results.push(Made { value: None, layout: self.layouts.intern(layout), dtype });
         }
-        let (weight, cost) = (self.weigh(&work, &reads), self.model_cost(&work, &reads, &results));
+        let weight = self.weigh(&work, &reads);
         let mut values = ValueIds::new();
         for made in &mut results {
             let value = self.values.insert(Value::new(made.dtype, self.bytes_of(made), tag));
@@ -176,27 +184,33 @@ impl Engine {
             values.push(value);
         }
 
-        self.recipes.insert_with_key(|id| {
+        self.recorded += 1;
+        let id = self.recipes.insert_with_key(|id| {
             for (index, read) in (0..).zip(&mut reads) {
                 let Some(value) = read.value.map(|input| &mut self.values[input]) else { continue };
                 read.place = value.readers.len() as u32;
+                value.is_shared |= value.readers.last().is_some_and(|&(other, _)| other != id);
                 value.readers.push((id, index));
                 value.awaited += 1;
             }
             values.iter().for_each(|&value| self.values[value].recipe = Some(id));
-            let leases = lease.map(|lease| lease.push(id)).is_some().into();
             Recipe {
                 work,
                 reads,
                 results,
                 pending: true,
-                leases,
-                depth,
-                cost,
+                claim: Claim::None,
+                follows_held: false,
+                number: self.recorded,
+                schedule: 0,
+                time_before,
+                has_run: false,
+                time: 0,
                 weight,
                 was_inlined: false,
             }
         });
+        self.keep(id, keep);
         values
     }
 
@@ -216,38 +230,23 @@ impl Engine {
             let value = &mut self.values[id];
             value.locks -= 1;
             value.doubt(id, &mut self.doubtful);
+            self.reconsider(id);
         }
         self.collect();
     }
 
-    pub fn has_recipe(&self, id: ValueId) -> bool {
-        self.values[id].recipe.is_some()
+    /// A reservation does not keep a value from going altogether.
+    pub(super) fn unreserve(&mut self, id: ValueId) {
+        if let Some(value) = self.values.get_mut(id) {
+            value.reservations -= 1;
+            value.doubt(id, &mut self.doubtful);
+            self.reconsider(id);
+            self.collect();
+        }
     }
 
-    pub fn end_lease(&mut self, lease: &[RecipeId]) {
-        for &id in lease {
-            if let Some(recipe) = self.recipes.get_mut(id) {
-                recipe.leases -= 1;
-                self.retire(id);
-            }
-        }
-        self.collect();
-    }
-
-    /// If no lease is left on a recipe, cuts it from the wanted outputs that are real.
-    pub(super) fn retire(&mut self, id: RecipeId) {
-        let recipe = &self.recipes[id];
-        if recipe.leases == 0 {
-            let done = |value: &Value| value.is_real() && (value.handles > 0 || value.awaited > 0);
-            for index in 0..recipe.results.len() {
-                let Some(recipe) = self.recipes.get(id) else { break };
-                if let Some(output) =
-                    recipe.results[index].value.filter(|&id| done(&self.values[id]))
-                {
-                    self.cut(output);
-                }
-            }
-        }
+    pub(super) fn recipe_of(&self, id: ValueId) -> Option<&Recipe> {
+        Some(&self.recipes[self.values[id].recipe?])
     }
 
     /// Separates a value from its recipe, which goes with its last output.
@@ -303,11 +302,11 @@ impl Engine {
                 self.cut(id);
                 self.values.remove(id);
             } else if let Some(recipe) = value.recipe.filter(|_| value.awaited == 0) {
-                if !value.spare {
-                    self.stop_pending(recipe);
+                if value.reservations == 0 && !self.is_checkpoint(id) {
                     self.take_block(id);
                 }
-            } else if value.is_real() {
+                self.stop_pending(recipe);
+            } else if self.takes_memory(value) {
                 self.note_orphan(id);
             }
         }

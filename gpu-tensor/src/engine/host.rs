@@ -67,6 +67,7 @@ impl Engine {
     /// Keeps a value's block in place. The caller keeps the value from being evicted.
     pub fn pin(&mut self, id: ValueId) -> Result<(gpu_alloc::Pin, Option<cuda_sys::Stream>)> {
         self.realize(id)?;
+        self.values[id].was_pinned = true;
         let block = self.values[id].block.as_ref().expect("it has just been made real");
         Ok((block.pin(), self.backend.share_stream()?))
     }

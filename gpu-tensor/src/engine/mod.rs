@@ -4,30 +4,40 @@
 //! dropping one never re-enters it, and it walks its graph with explicit stacks.
 //!
 //! - [`graph`]: who keeps a value alive, and what happens when nobody does.
+//! - [`lease`]: how long a recipe outlives its first run.
 //! - [`layouts`]: the layouts that recipes share.
 //! - [`fuse`]: which recipes are inlined into the kernel that reads them.
-//! - [`realize`]: turning recipes into bytes.
+//! - [`realize`]: which recipes to run for a value, and in what order.
+//! - [`execute`]: running one of them.
 //! - [`settle`]: letting go of inputs that only a recipe keeps alive.
 //! - [`evict`]: dropping bytes that can be rebuilt, when the budget is reached.
+//! - [`cost`]: how long work takes, by a model.
+//! - [`steps`]: how much a step may recompute, and whether steps repeat.
 //! - [`write`]: changing parameters in place.
 //! - [`host`]: copies to and from the host, and faults.
 
+mod cost;
 mod evict;
+mod execute;
 mod fuse;
 mod graph;
 mod host;
 mod layouts;
+mod lease;
 mod realize;
 mod recipe;
 mod settle;
+mod steps;
 mod write;
 
 use gpu_alloc::{Arena, Block};
 use slotmap::SlotMap;
 
 use crate::backend::{Backend, Counters};
+pub(crate) use cost::Effort;
 pub(crate) use graph::{Links, ValueIds};
 pub(crate) use host::Checked;
+pub(crate) use lease::Keep;
 pub(crate) use recipe::{Kernel, Launch, Output, Pointwise, Read, Reads, Reduction, Work};
 pub(crate) use write::{PreparedWrites, Source, Write};
 
@@ -53,6 +63,9 @@ pub(crate) struct Engine {
     settings: Settings,
     values: SlotMap<ValueId, graph::Value>,
     recipes: SlotMap<RecipeId, graph::Recipe>,
+    /// How many recipes there have ever been.
+    recorded: u64,
+    leases: lease::Leases,
     layouts: layouts::Layouts,
     /// Values that have lost a reason to live, and await [`Self::collect`].
     doubtful: Vec<ValueId>,
@@ -63,6 +76,7 @@ pub(crate) struct Engine {
     /// Absent while a build has it.
     desk: Option<Box<realize::Desk>>,
     eviction: evict::Eviction,
+    steps: steps::Steps,
     host: host::HostLog,
 }
 
@@ -73,6 +87,7 @@ impl Engine {
         workspace: Block,
         settings: Settings,
     ) -> Self {
+        let eviction = evict::Eviction::new(arena.stats().budget.is_some());
         Self {
             backend,
             arena,
@@ -80,14 +95,21 @@ impl Engine {
             settings,
             values: SlotMap::with_key(),
             recipes: SlotMap::with_key(),
+            recorded: 0,
+            leases: lease::Leases::default(),
             layouts: layouts::Layouts::default(),
             doubtful: Vec::new(),
             orphans: Vec::new(),
             discarded: Vec::new(),
             desk: None,
-            eviction: evict::Eviction::default(),
+            eviction,
+            steps: steps::Steps::default(),
             host: host::HostLog::default(),
         }
+    }
+
+    pub fn settings(&self) -> Settings {
+        self.settings
     }
 
     pub fn counters(&self) -> Counters {
@@ -96,12 +118,6 @@ impl Engine {
 
     pub fn card_used(&self) -> Option<usize> {
         self.backend.card_used()
-    }
-
-    /// Marks the end of a step: weights have been updated.
-    pub fn end_step(&mut self) -> crate::Result<()> {
-        self.begin_step();
-        self.backend.submit()
     }
 
     pub fn recipe_count(&self) -> usize {

@@ -1,48 +1,38 @@
-//! Turning recipes into bytes, for the first time or again.
+//! Giving a value its bytes: which recipes to run, and in what order.
+//!
+//! A rebuild that descends into one input at a time must hold the others meanwhile, and on a deep
+//! graph that has no bound. So all the missing ancestors are found first, and run in the order in
+//! which they were first made, which needs no more memory than the forward pass did. Each is
+//! *reserved* until its last reader in that order has run: it is evicted only if nothing else can
+//! be, and then that reader schedules it again.
 
-use gpu_alloc::{Block, Hold, Purpose, Tag};
+use std::cmp::Reverse;
 
-use super::fuse::Plan;
+use super::execute::NextRun;
 use super::graph::ValueIds;
-use super::{Engine, Launch, Read, RecipeId, ValueId, Work};
-use crate::backend::{Check, Map, Operand, Reduce};
-use crate::dtype::DType;
+use super::{Engine, RecipeId, ValueId};
 use crate::error::Result;
-use crate::layout::Layout;
 
 /// The lists that a build works in. They are kept, since a small op takes less time to launch than
 /// they would to allocate.
 #[derive(Default)]
 pub(super) struct Desk {
-    stack: Vec<Frame>,
-    locks: Vec<ValueId>,
-    /// That of the recipe at hand, if it is pointwise. Else it is empty.
-    plan: Plan,
-    /// The values that the recipe at hand reads.
-    inputs: Vec<ValueId>,
-    destinations: Vec<Destination>,
-    /// Its inputs, then its outputs.
-    operands: Vec<Operand>,
+    /// The next one last, each with the number of the recipe that it belongs to.
+    tasks: Vec<(u64, Task)>,
+    /// Recipes whose inputs are still to be looked at.
+    unexplored: Vec<RecipeId>,
+    /// Counts schedules, to mark the recipes that the latest has met.
+    schedules: u64,
+    run: NextRun,
 }
 
-/// A value on its way to being real.
-struct Frame {
-    value: ValueId,
-    /// Inputs still to be made real, the next one last.
-    missing: ValueIds,
-    /// How many locks were held before the frame took those on its inputs.
-    locks_before: usize,
-}
-
-/// Where an output of a running recipe goes.
-enum Destination {
-    New(Block),
-    /// Into the block of an input that nothing else can read.
-    Reused(ValueId),
-    /// Over its own bytes, which are still there from an earlier run.
-    Existing(ValueId),
-    /// Into a block that is then freed, since its own bytes are still there and must not be risked.
-    Discarded(Block),
+#[derive(Clone, Copy)]
+enum Task {
+    Build(ValueId),
+    /// The same, once its inputs have been scheduled.
+    Finish(ValueId),
+    Unreserve(ValueId),
+    Unlock(ValueId),
 }
 
 impl Engine {
@@ -65,7 +55,7 @@ impl Engine {
     }
 
     /// Gives a value its bytes, and locks it.
-    pub fn realize_locked(&mut self, id: ValueId) -> Result<()> {
+    pub(super) fn realize_locked(&mut self, id: ValueId) -> Result<()> {
         if !self.values[id].is_real() {
             self.settle(id)?;
         }
@@ -74,293 +64,93 @@ impl Engine {
 
     /// [`Self::realize_locked`], with no settling first.
     pub(super) fn build(&mut self, id: ValueId) -> Result<()> {
+        self.values[id].locks += 1;
         if self.values[id].is_real() {
-            self.values[id].locks += 1;
             return Ok(());
         }
         let mut desk = self.desk.take().unwrap_or_default();
-        let result = self.build_on(&mut desk, id);
-        desk.stack.clear();
-        desk.destinations.clear();
-        self.unlock(desk.locks.drain(..).skip(usize::from(result.is_ok())));
+        let mut result = self.advance(&mut desk, id, false);
+        while let Some((_, task)) = desk.tasks.pop() {
+            match task {
+                Task::Build(_) | Task::Finish(_) if result.is_err() => {}
+                Task::Build(id) => result = self.advance(&mut desk, id, false),
+                Task::Finish(id) => result = self.advance(&mut desk, id, true),
+                Task::Unreserve(id) => self.unreserve(id),
+                Task::Unlock(id) => self.unlock([id]),
+            }
+        }
         self.desk = Some(desk);
-        result
+        result.inspect_err(|_| self.unlock([id]))
     }
 
-    /// Builds depth first. A frame locks only the inputs that it had to build, which is enough
-    /// for progress: locking the rest too would pin a whole chain while its start is rebuilt.
-    fn build_on(&mut self, desk: &mut Desk, root: ValueId) -> Result<()> {
-        let mut next = Some(root);
-        loop {
-            let Desk { stack, locks, plan, inputs, .. } = desk;
-            // Building one input can make another unnecessary, and so remove it.
-            if let Some(id) = next.take().filter(|&id| self.values.contains_key(id)) {
-                self.values[id].locks += 1;
-                locks.push(id);
-                stack.push(Frame {
-                    value: id,
-                    missing: ValueIds::new(),
-                    locks_before: locks.len(),
-                });
-            }
-            let Some(frame) = stack.last_mut() else { return Ok(()) };
-            let (wanted, locks_before) = (frame.value, frame.locks_before);
-            let value = &self.values[wanted];
-            if let Some(recipe) = value.recipe.filter(|_| !value.is_real()) {
-                next = frame.missing.pop();
-                if next.is_some() {
-                    continue;
-                }
-                self.plan_recipe(recipe, plan, inputs);
-                if inputs.iter().any(|&id| !self.values[id].is_real()) {
-                    frame.missing = self.missing_deepest_last(inputs);
-                    if frame.missing.iter().all(|&id| self.depth(id) == 0) {
-                        // No chain is left to build, so the others can be kept from making way.
-                        let first = locks.len();
-                        locks.extend(inputs.iter().filter(|&&id| self.values[id].is_real()));
-                        locks[first..].iter().for_each(|&id| self.values[id].locks += 1);
-                    }
-                    continue;
-                }
-                let outputs =
-                    self.recipes[recipe].outputs().filter(|&id| self.values[id].is_real());
-                let first = locks.len();
-                locks.extend_from_slice(inputs);
-                locks.extend(outputs);
-                locks[first..].iter().for_each(|&id| self.values[id].locks += 1);
-                self.execute(recipe, desk, wanted, locks_before)?;
-            }
-            self.unlock(desk.locks.drain(locks_before..));
-            desk.stack.pop();
+    /// Runs the recipe of `id` if its inputs are real, and else schedules them.
+    fn advance(&mut self, desk: &mut Desk, id: ValueId, was_scheduled: bool) -> Result<()> {
+        // Building one value can build another, or make it needless and so remove it.
+        let absent = self.values.get(id).filter(|value| !value.is_real());
+        let Some(recipe) = absent.and_then(|value| value.recipe) else { return Ok(()) };
+        self.plan_recipe(recipe, &mut desk.run);
+        if desk.run.inputs.iter().all(|&input| self.values[input].is_real()) {
+            return self.execute(recipe, id, &mut desk.run);
         }
-    }
-
-    /// The deepest is built first, so that the others are not held locked all the while.
-    fn missing_deepest_last(&self, inputs: &[ValueId]) -> ValueIds {
-        let mut missing: ValueIds =
-            inputs.iter().rev().copied().filter(|&id| !self.values[id].is_real()).collect();
-        missing.sort_by_key(|&id| self.depth(id));
-        missing
-    }
-
-    fn depth(&self, id: ValueId) -> u32 {
-        self.values[id].recipe.map_or(0, |recipe| self.recipes[recipe].depth)
-    }
-
-    fn plan_recipe(&self, id: RecipeId, plan: &mut Plan, inputs: &mut Vec<ValueId>) {
-        let recipe = &self.recipes[id];
-        inputs.clear();
-        if let Some(pointwise) = recipe.work.pointwise() {
-            let dtypes = recipe.results.iter().map(|made| made.dtype);
-            self.plan(plan, Some(id), pointwise, &self.reads_of(recipe), dtypes);
-            inputs.extend(plan.leaves.iter().filter_map(|leaf| leaf.read.value));
-        } else {
-            plan.clear();
-            inputs.extend(recipe.inputs());
+        if desk.run.inputs.iter().any(|&input| self.is_pending(input)) {
+            self.schedule_first_runs(desk, id);
+            return Ok(());
         }
-    }
-
-    /// Runs the recipe at hand, whose inputs are real and among the locks from `first_lock` on. On
-    /// an error nothing has changed.
-    fn execute(
-        &mut self,
-        id: RecipeId,
-        desk: &mut Desk,
-        wanted: ValueId,
-        first_lock: usize,
-    ) -> Result<()> {
-        let Desk { locks, plan, destinations, operands, .. } = desk;
-        let (tag, locked) = (self.values[wanted].tag, &locks[first_lock..]);
-        for index in 0..self.recipes[id].results.len() {
-            let made = self.recipes[id].results[index];
-            let (value, bytes) = (made.value, self.bytes_of(&made));
-            let taken = |input| {
-                destinations.iter().any(|to| matches!(to, Destination::Reused(id) if *id == input))
-            };
-            let destination = if let Some(value) = value.filter(|&id| self.values[id].is_real()) {
-                match &self.recipes[id].work {
-                    Work::Kernel(kernel) if !kernel.trusted => {
-                        Destination::Discarded(self.allocate(bytes, tag)?)
-                    }
-                    _ => Destination::Existing(value),
+        if was_scheduled {
+            // Building one input has evicted another. Locks ensure that this cannot go on for ever.
+            for &input in &desk.run.inputs {
+                if !self.values[input].is_real() {
+                    self.values[input].locks += 1;
+                    desk.tasks.push((0, Task::Unlock(input)));
                 }
-            } else if let Some(input) =
-                self.reusable(id, index, plan, locked).find(|&id| !taken(id))
-            {
-                Destination::Reused(input)
-            } else {
-                Destination::New(self.allocate(bytes, tag)?)
-            };
-            destinations.push(destination);
-        }
-        let (scratch_bytes, checks) = match &self.recipes[id].work {
-            Work::Kernel(kernel) => (kernel.scratch_bytes, kernel.checks),
-            _ => (0, None),
-        };
-        let scratch = match scratch_bytes {
-            0 => None,
-            bytes => Some(self.allocate(bytes, tag.with_purpose(Purpose::Workspace))?),
-        };
-        // A rebuild would report again what the first run has.
-        let checks = checks.filter(|_| self.recipes[id].pending);
-        let check = checks.map_or(Check(0), |checked| self.register_check(checked, tag));
-
-        self.launch(id, plan, destinations, operands, scratch.as_ref(), check)?;
-        self.note_run(id, locked);
-        for &inlined in &plan.inlined {
-            self.recipes[inlined].was_inlined = true;
-            if let Some(value) = self.recipes[inlined].results[0].value {
-                self.leave_component(value);
             }
         }
-        self.install(id, destinations, tag);
+        self.schedule(desk, id, recipe);
         Ok(())
     }
 
-    /// The inputs whose blocks can become result `index` of a recipe.
-    fn reusable<'a>(
-        &'a self,
-        id: RecipeId,
-        index: usize,
-        plan: &'a Plan,
-        locked: &'a [ValueId],
-    ) -> impl Iterator<Item = ValueId> {
-        let recipe = &self.recipes[id];
-        let (leaves, base) = match &recipe.work {
-            Work::Map(_) => (&plan.leaves[..], None),
-            Work::Kernel(kernel) if index == 0 => {
-                (&[][..], kernel.has_base.then(|| self.read_of(&recipe.reads[0])))
-            }
-            _ => (&[][..], None),
-        };
-        let read_once = move |read: &Read| {
-            leaves.iter().filter(|leaf| leaf.read.value == read.value).count() == 1
-        };
-        let leaves = leaves
-            .iter()
-            .filter(move |leaf| leaf.sole && read_once(&leaf.read))
-            .map(|leaf| leaf.read.borrowed());
-        let base = base.filter(move |read| {
-            read.value.is_some_and(|input| {
-                self.is_sole_reader(Some(id), input) && self.values[input].readers.len() == 1
-            })
-        });
-        let output = &recipe.results[index];
-        leaves.chain(base).filter_map(move |read| {
-            let input = read.value?;
-            let value = &self.values[input];
-            let fits = value.dtype == output.dtype
-                && value.bytes == self.bytes_of(output)
-                && read.layout.same_elements(&self.layouts[output.layout]);
-            let own_locks = locked.iter().filter(|&&id| id == input).count();
-            (fits && value.locks as usize == own_locks).then_some(input)
-        })
+    /// Adds the tasks that run the lazy inputs of `id`, and then come back to it. They go
+    /// before any rebuild, since each lets go of operands that may not be evictable.
+    fn schedule_first_runs(&mut self, desk: &mut Desk, id: ValueId) {
+        let Desk { tasks, run: NextRun { inputs, .. }, .. } = desk;
+        for &input in &*inputs {
+            self.values[input].reservations += 1;
+            tasks.push((0, Task::Unreserve(input)));
+        }
+        tasks.push((0, Task::Build(id)));
+        let first = tasks.len();
+        for &input in inputs.iter().filter(|&&input| self.is_pending(input)) {
+            let number = self.recipe_of(input).map_or(0, |recipe| recipe.number);
+            tasks.push((number, Task::Build(input)));
+        }
+        tasks[first..].sort_by_key(|&(number, _)| Reverse(number));
     }
 
-    #[inline]
-    pub(super) fn operand(&self, hold: &Hold<'_>, read: Read<&Layout>) -> Operand {
-        let value = read.value.map(|id| &self.values[id]);
-        Operand {
-            base: value
-                .and_then(|value| value.block.as_ref())
-                .map_or(0, |block| hold.address(block)),
-            dtype: value.map_or(DType::I64, |value| value.dtype),
-            layout: read.layout.clone(),
-        }
-    }
-
-    /// Resolves addresses, now that nothing more will be allocated, and calls the back end.
-    fn launch(
-        &mut self,
-        id: RecipeId,
-        Plan { program, leaves, .. }: &Plan,
-        destinations: &[Destination],
-        operands: &mut Vec<Operand>,
-        scratch: Option<&Block>,
-        check: Check,
-    ) -> Result<()> {
-        let recipe = &self.recipes[id];
-        if recipe.results.iter().all(|made| self.bytes_of(made) == 0) {
-            return Ok(());
-        }
-        let hold = self.arena.hold();
-        operands.clear();
-        match recipe.work {
-            Work::Kernel(_) => operands
-                .extend(recipe.reads.iter().map(|read| self.operand(&hold, self.read_of(read)))),
-            _ => {
-                operands.extend(leaves.iter().map(|leaf| self.operand(&hold, leaf.read.borrowed())))
-            }
-        }
-        for (destination, made) in destinations.iter().zip(&recipe.results) {
-            let block = match destination {
-                Destination::New(block) | Destination::Discarded(block) => Some(block),
-                Destination::Reused(id) | Destination::Existing(id) => {
-                    self.values[*id].block.as_ref()
+    /// Adds the tasks that build `id`, which was planned last, and its missing ancestors.
+    fn schedule(&mut self, desk: &mut Desk, id: ValueId, mut recipe: RecipeId) {
+        let Desk { tasks, unexplored, schedules, run: NextRun { inputs, .. } } = desk;
+        let first = tasks.len();
+        *schedules += 1;
+        tasks.push((self.recipes[recipe].number, Task::Finish(id)));
+        loop {
+            let number = self.recipes[recipe].number;
+            for &input in &*inputs {
+                let value = &mut self.values[input];
+                value.reservations += 1;
+                tasks.push((number, Task::Unreserve(input)));
+                if let Some(source) = value.recipe.filter(|_| !value.is_real()) {
+                    let missing = &mut self.recipes[source];
+                    tasks.push((missing.number, Task::Build(input)));
+                    if std::mem::replace(&mut missing.schedule, *schedules) != *schedules {
+                        unexplored.push(source);
+                    }
                 }
-            };
-            let base = block.map_or(0, |block| hold.address(block));
-            operands.push(Operand {
-                base,
-                dtype: made.dtype,
-                layout: self.layouts[made.layout].clone(),
-            });
-        }
-        let (inputs, outputs) = operands.split_at(operands.len() - destinations.len());
-        let backend: &mut dyn crate::backend::Backend = &mut *self.backend;
-        backend.bind_workspace(hold.address(&self.workspace));
-
-        match &recipe.work {
-            Work::Kernel(kernel) => {
-                if kernel.has_base {
-                    backend.copy(&inputs[0], &outputs[0])?;
-                }
-                let scratch = &Operand {
-                    base: scratch.map_or(0, |block| hold.address(block)),
-                    dtype: DType::U8,
-                    layout: Layout::line(kernel.scratch_bytes),
-                };
-                (kernel.run)(&mut Launch { backend, inputs, outputs, scratch, check })
             }
-            Work::Reduce(_, reduction) => backend.reduce(&Reduce {
-                program,
-                fold: reduction.fold,
-                shape: &self.layouts[recipe.reads[0].layout].shape,
-                kept: reduction.kept,
-                along_memory: reduction.along_memory,
-                in_eights: reduction.in_eights,
-                inputs,
-                outputs,
-            }),
-            Work::Map(_) => backend.map(&Map { program, inputs, outputs, unless_faulted: false }),
+            let Some(next) = unexplored.pop() else { break };
+            recipe = next;
+            self.stored_inputs(recipe, inputs);
         }
-    }
-
-    /// Hands the written blocks to their values, and lets go of what the recipe no longer needs.
-    fn install(&mut self, id: RecipeId, destinations: &mut Vec<Destination>, tag: Tag) {
-        let rebuilt = !self.recipes[id].pending;
-        let mut lost_an_input = false;
-        for (index, destination) in destinations.drain(..).enumerate() {
-            let block = match destination {
-                Destination::New(block) => Some(block),
-                Destination::Existing(_) | Destination::Discarded(_) => None,
-                Destination::Reused(input) => {
-                    lost_an_input |= self.values[input].recipe.is_none();
-                    self.take_block(input).inspect(|block| block.retag(tag))
-                }
-            };
-            if let (Some(block), Some(output)) = (block, self.recipes[id].results[index].value) {
-                self.give_block(output, block);
-                let value = &mut self.values[output];
-                value.spare = rebuilt && value.handles == 0 && value.awaited == 0;
-            }
-        }
-        self.stop_pending(id);
-        if lost_an_input {
-            let outputs: ValueIds = self.recipes[id].outputs().collect();
-            outputs.into_iter().for_each(|output| self.cut(output));
-        } else {
-            self.retire(id);
-        }
+        let runs = |task| matches!(task, Task::Build(_) | Task::Finish(_));
+        tasks[first..].sort_by_key(|&(number, task)| (Reverse(number), runs(task)));
     }
 }

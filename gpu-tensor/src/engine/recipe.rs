@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 
 use smallvec::SmallVec;
 
-use super::{Checked, ValueId};
+use super::{Checked, Effort, ValueId};
 use crate::backend::{Backend, Check, Fold, Operand};
 use crate::dtype::{DType, Scalar};
 use crate::error::Result;
@@ -58,6 +58,11 @@ impl Work {
             Self::Kernel(_) => None,
         }
     }
+
+    /// Whether it may run again to rebuild its outputs.
+    pub fn is_repeatable(&self) -> bool {
+        !matches!(self, Self::Kernel(kernel) if !kernel.replayable)
+    }
 }
 
 #[derive(Clone)]
@@ -83,7 +88,7 @@ pub(crate) struct Kernel {
     pub(super) run: Box<Run>,
     /// Whether dropping `run` may drop a tensor.
     pub(super) owns_anything: bool,
-    pub(super) flops: f64,
+    pub(super) effort: Effort,
     pub(super) scratch_bytes: usize,
     pub(super) has_base: bool,
     pub(super) checks: Option<Checked>,
@@ -97,7 +102,7 @@ impl Kernel {
         Self {
             owns_anything: std::mem::needs_drop::<F>(),
             run: Box::new(run),
-            flops: 0.0,
+            effort: Effort::default(),
             scratch_bytes: 0,
             has_base: false,
             checks: None,
@@ -106,9 +111,9 @@ impl Kernel {
         }
     }
 
-    /// Its arithmetic, which with its bytes is what recomputing it is taken to cost.
-    pub fn flops(self, flops: f64) -> Self {
-        Self { flops, ..self }
+    /// What the cost model cannot tell from its operands.
+    pub fn effort(self, effort: Effort) -> Self {
+        Self { effort, ..self }
     }
 
     /// Asks for [`Launch::scratch`]. The size must follow from shapes and settings alone.

@@ -4,7 +4,7 @@
 use gpu_alloc::Cause;
 use rustc_hash::FxHashSet;
 
-use super::graph::ValueIds;
+use super::graph::{Value, ValueIds};
 use super::{Engine, ValueId};
 use crate::error::{Error, Result};
 
@@ -14,6 +14,12 @@ const MIN_ORPHAN_BYTES: usize = 16 << 10;
 const REACH: usize = 64;
 
 impl Engine {
+    /// Whether it has bytes, or would have but for an eviction. Settling goes by this, so that the
+    /// same recipes stay lazy at every budget.
+    pub(super) fn takes_memory(&self, value: &Value) -> bool {
+        value.is_real() || value.recipe.is_some_and(|id| self.recipes[id].has_run)
+    }
+
     pub(super) fn note_orphan(&mut self, id: ValueId) {
         let value = &mut self.values[id];
         if value.bytes >= MIN_ORPHAN_BYTES && !std::mem::replace(&mut value.orphaned, true) {
@@ -33,7 +39,7 @@ impl Engine {
         }
         for id in orphans {
             let Some(value) =
-                self.values.get(id).filter(|value| value.is_real() && !value.is_held())
+                self.values.get(id).filter(|value| self.takes_memory(value) && !value.is_held())
             else {
                 continue;
             };
@@ -86,7 +92,7 @@ impl Engine {
         while let Some(value) = seen.get(next).map(|&id| &self.values[id]).filter(|_| next < REACH)
         {
             next += 1;
-            if value.is_real() {
+            if self.takes_memory(value) {
                 bytes += if value.is_held() { 0 } else { value.bytes };
             } else if let Some(recipe) =
                 value.recipe.map(|id| &self.recipes[id]).filter(|recipe| recipe.pending)

@@ -145,10 +145,12 @@ impl Engine {
     fn cut_readers(&mut self, targets: &[ValueId]) -> Result<()> {
         let mut holders = self.held_descendants(targets, usize::MAX).unwrap_or_default();
         let bytes = |sum: usize, &id: &ValueId| sum.saturating_add(self.values[id].bytes);
-        let is_absent = |id: &&ValueId| !self.values[**id].is_real();
-        if holders.iter().filter(is_absent).fold(0, bytes) > targets.iter().fold(0, bytes) {
-            // Those that are real cost nothing to cut, and may spare some targets their copy.
-            holders.retain(|&mut id| self.values[id].is_real());
+        // Cutting takes memory for those that have no bytes, or that could give theirs up.
+        let is_dear =
+            |id: &ValueId| !self.values[*id].is_real() || self.is_held_result(&self.values[*id]);
+        if holders.iter().filter(|id| is_dear(id)).fold(0, bytes) > targets.iter().fold(0, bytes) {
+            // The others cost nothing to cut, and may spare some targets their copy.
+            holders.retain(|id| !is_dear(id));
         }
         for holder in holders {
             self.build(holder)?;
@@ -158,16 +160,20 @@ impl Engine {
         Ok(())
     }
 
-    /// A new value, with one handle, that has the bytes of a real one.
+    /// A new value, with one handle, that has the bytes of a real one. It takes over the original
+    /// block if it may, so that a parameter keeps its address and launches repeat.
     fn duplicate(&mut self, id: ValueId) -> Result<ValueId> {
-        let &Value { dtype, bytes, tag, .. } = &self.values[id];
-        let block = self.allocate(bytes, tag)?;
+        let &Value { dtype, bytes, tag, was_pinned, .. } = &self.values[id];
+        let mut block = self.allocate(bytes, tag)?;
         let hold = self.arena.hold();
         let from = self
             .operand(&hold, Read { value: Some(id), layout: &Layout::line(bytes / dtype.size()) });
         let to = crate::backend::Operand { base: hold.address(&block), ..from.clone() };
         <dyn Backend>::copy(&mut *self.backend, &from, &to)?;
         drop(hold);
+        if let Some(original) = self.values[id].block.as_mut().filter(|_| !was_pinned) {
+            std::mem::swap(original, &mut block);
+        }
         Ok(self.values.insert(Value { block: Some(block), ..Value::new(dtype, bytes, tag) }))
     }
 
@@ -205,7 +211,11 @@ impl Engine {
                         &Map { program: &plan.program, inputs, outputs, unless_faulted: true };
                     match phase {
                         Phase::Load => self.backend.load_map(map)?,
-                        Phase::Launch => self.backend.map(map)?,
+                        Phase::Launch => {
+                            self.backend.map(map)?;
+                            let written = targets.iter().map(|&(id, _)| self.values[id].bytes);
+                            self.steps.note_run(self.pass_time(plan, written), true);
+                        }
                     }
                 }
             }

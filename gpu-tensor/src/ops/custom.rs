@@ -5,7 +5,7 @@ use crate::backend::cpu::CpuCall;
 use crate::backend::cuda::CudaCall;
 use crate::backend::custom::{CpuBody, CudaBody, Custom};
 use crate::dtype::DType;
-use crate::engine::{Kernel, Output};
+use crate::engine::{Effort, Kernel, Output};
 use crate::error::{Error, Result, ensure};
 use crate::scope;
 use crate::storage::check_shape;
@@ -109,7 +109,10 @@ impl CustomKernel {
             let (cpu, cuda) = (cpu.as_deref(), cuda.as_deref());
             launch.backend.custom(&Custom { tag, cpu, cuda, inputs, outputs, scratch })
         });
-        let kernel = kernel.scratch(scratch_bytes).replayable(replayable).flops(flops as f64);
+        let kernel = kernel
+            .scratch(scratch_bytes)
+            .replayable(replayable)
+            .effort(Effort::default().products(flops as f64, DType::F32, false));
         let mut results = kernel.untrusted().launch(name, &Vec::from_iter(&inputs), written)?;
         for (result, (dtype, _)) in results.iter_mut().zip(outputs) {
             *result = result.to_dtype(dtype)?;

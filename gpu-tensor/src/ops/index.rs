@@ -6,7 +6,7 @@
 use crate::autograd::Op;
 use crate::backend::Indexed;
 use crate::dtype::DType;
-use crate::engine::{Checked, Kernel, Output};
+use crate::engine::{Checked, Effort, Kernel, Output};
 use crate::error::{Result, ensure};
 use crate::layout::{Layout, dims, dims_by_axis};
 use crate::scope;
@@ -131,6 +131,8 @@ impl Tensor {
             launch.backend.gather(&Indexed { sparse, dense, index, axis, check: launch.check })
         });
         let output = Output::contiguous(self.dtype(), index.shape());
+        let kernel = kernel
+            .effort(Effort::default().touching(index.len().min(self.len()) * self.dtype().size()));
         let [picked] = kernel.checking(Checked::Index).launch(name, &[self, index], [output])?;
         let index = op.save(index);
         op.finish(picked, move |flow| {
@@ -189,6 +191,9 @@ impl Tensor {
         });
         let output =
             Output { dtype, layout: Layout::dense(self.shape(), &self.layout.memory_order()) };
+        // The order of the sums is fixed by walking each line from end to end.
+        let effort = Effort::default().in_sequence(index.shape()[axis]);
+        let kernel = kernel.effort(effort.touching(source.len() * dtype.size()));
         let kernel = if checks { kernel.checking(Checked::Index) } else { kernel };
         let sum = kernel.launch_over(name, self, &[source, index], output)?;
         let index = op.save(index);

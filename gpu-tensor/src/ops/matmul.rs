@@ -10,7 +10,7 @@ use super::precision::factor_type;
 use crate::autograd::Op;
 use crate::backend::{Fold, Matmul, Operand};
 use crate::dtype::DType;
-use crate::engine::{Kernel, Output};
+use crate::engine::{Effort, Kernel, Output};
 use crate::error::{Error, Result, ensure};
 use crate::formula::formula;
 use crate::layout::{Dims, broadcast_shapes};
@@ -230,7 +230,7 @@ fn gemm(a: &Tensor, b: &Tensor, accumulate: bool) -> Kernel {
         let output = &batch_of(&launch.outputs[0]);
         launch.backend.matmul(&Matmul { a, b, bias: inputs.get(2), output, accumulate, tf32 })
     });
-    kernel.flops(flops)
+    kernel.effort(Effort::default().products(flops, a.dtype(), tf32))
 }
 
 /// A matrix as a batch of one.

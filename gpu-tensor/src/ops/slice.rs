@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use crate::autograd::Op;
-use crate::engine::{Kernel, Output};
+use crate::engine::{Effort, Kernel, Output};
 use crate::error::{Result, ensure};
 use crate::formula::formula;
 use crate::layout::Layout;
@@ -133,6 +133,7 @@ impl Tensor {
             let add = formula!(|a, b| a + b).program([dtype; 2], &[], dtype);
             launch.backend.evaluate(&add, &[window.clone(), launch.inputs[1].clone()], &[window])
         });
+        let kernel = kernel.effort(Effort::default().touching(part.len() * dtype.size()));
         op.finish(kernel.launch_over(name, self, &[part], output)?, move |flow| {
             let gradient = flow.gradient()?;
             flow.add(1, gradient.sliced(slice)?)?;

@@ -4,7 +4,7 @@ use super::KeepDim;
 use crate::autograd::Op;
 use crate::backend::{CrossEntropy, Rows};
 use crate::dtype::DType;
-use crate::engine::{Checked, Kernel, Launch, Output};
+use crate::engine::{Checked, Effort, Kernel, Launch, Output};
 use crate::error::{Result, ensure};
 use crate::formula::formula;
 use crate::layout::Layout;
@@ -27,9 +27,13 @@ impl Tensor {
     fn normalized(&self, name: &'static str, axis: isize, log: bool) -> Result<Self> {
         let op = Op::new(name, &[self])?;
         self.expect_floats(name)?;
-        let y = self.along_rows(name, axis, self.dtype().widened(), move |launch, rows| {
-            launch.backend.softmax(rows, log)
-        })?;
+        let y = self.along_rows(
+            name,
+            axis,
+            self.dtype().widened(),
+            Effort::default(),
+            move |launch, rows| launch.backend.softmax(rows, log),
+        )?;
         let saved = op.save_output(0, &y);
         op.finish(y, move |flow| {
             let (y, gradient) = (flow.saved(&saved)?, flow.gradient()?);
@@ -49,6 +53,7 @@ impl Tensor {
         name: &'static str,
         axis: isize,
         dtype: DType,
+        effort: Effort,
         run: impl Fn(&mut Launch<'_>, &Rows<'_>) -> Result<()> + Send + 'static,
     ) -> Result<Self> {
         let (axis, last) = (self.axis(name, axis)?, self.rank() - 1);
@@ -59,7 +64,7 @@ impl Tensor {
             let (input, output) = (&launch.inputs[0], &launch.outputs[0]);
             run(launch, &Rows { input, output })
         });
-        let [result] = kernel.launch(
+        let [result] = kernel.effort(effort).launch(
             name,
             &[&lines.reshape(&matrix)?],
             [Output::contiguous(dtype, &matrix)],

@@ -1,6 +1,7 @@
 //! Sorting.
 
 use crate::dtype::DType;
+use crate::engine::Effort;
 use crate::error::{Result, ensure};
 use crate::scope;
 use crate::tensor::Tensor;
@@ -13,7 +14,11 @@ impl Tensor {
         let name = "argsort";
         let _scope = scope::composite(name);
         let keys = self.untracked().to_dtype(self.dtype().arithmetic())?;
-        keys.along_rows(name, axis, DType::I64, move |launch, rows| {
+        // A sorting network makes this many passes over the indices.
+        let stages = self.shape()[self.axis(name, axis)?].next_power_of_two().ilog2() as usize;
+        let effort =
+            Effort::default().launches(stages * (stages + 1) / 2, self.len() * size_of::<i64>());
+        keys.along_rows(name, axis, DType::I64, effort, move |launch, rows| {
             launch.backend.argsort(rows, descending)
         })
     }
@@ -40,8 +45,9 @@ impl Tensor {
             "k is {k}, which is more than axis {axis} of {:?} holds",
             self.shape()
         );
-        // Detached, since a recipe would hold on to the whole order.
-        let indices = self.argsort(axis, true)?.narrow(axis, 0, k)?.copy()?.detach()?;
+        let indices = self.argsort(axis, true)?.narrow(axis, 0, k)?.copy()?;
+        // A lazy copy would hold on to the whole order.
+        indices.realize()?;
         Ok((self.gather(axis, &indices)?, indices))
     }
 }

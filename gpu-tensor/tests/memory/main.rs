@@ -1,8 +1,12 @@
 //! The promises about memory: budgets, leaks, recovery, recomputation, fusion and updates.
 
+mod accumulation;
 mod autograd;
+mod cost_model;
+mod floor;
 mod fusion;
 mod leaks;
+mod random_graphs;
 mod random_programs;
 mod recompute;
 mod recovery;
@@ -11,6 +15,7 @@ mod stand_in;
 mod updates;
 
 use gpu_tensor::{ByteSize, DType, Device, DeviceBuilder, Parameter, Result, Tensor, fused};
+use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -59,4 +64,13 @@ fn weight(size: usize, device: &Device) -> Result<Parameter> {
 
 fn recur(state: &Tensor, weight: &Parameter) -> Result<Tensor> {
     fused::linear(state, &weight.tensor(), None)?.tanh()
+}
+
+fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        rng_seed: RngSeed::Fixed(5),
+        cases,
+        failure_persistence: None,
+        ..Default::default()
+    }
 }

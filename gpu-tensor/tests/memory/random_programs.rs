@@ -2,7 +2,6 @@
 
 use gpu_tensor::{Backward, KeepDim, Update};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -136,15 +135,6 @@ fn check(builder: &DeviceBuilder, steps: &[Step], tensors: usize) -> Result<(), 
 
 fn programs() -> impl Strategy<Value = Vec<Step>> {
     prop::collection::vec((0..24u8, 0..64usize, 0..64usize), 1..60)
-}
-
-fn seeded(cases: u32) -> ProptestConfig {
-    ProptestConfig {
-        rng_seed: RngSeed::Fixed(5),
-        cases,
-        failure_persistence: None,
-        ..Default::default()
-    }
 }
 
 proptest! {

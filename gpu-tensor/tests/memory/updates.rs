@@ -114,3 +114,13 @@ fn a_misshapen_or_repeated_write_is_refused() -> Result<()> {
     assert_eq!(values(&w.tensor()), [1.0, 2.0]);
     Ok(())
 }
+
+#[test]
+fn a_pinned_value_keeps_its_address_and_bytes_when_its_parameter_is_written() -> Result<()> {
+    let weight = Parameter::new(floats(&[1.0], &cpu()))?;
+    let pinned = weight.tensor().pin()?;
+    weight.assign((weight.tensor() * 2.0)?)?;
+    assert_eq!(pinned.tensor().pin()?.address(), pinned.address());
+    assert_eq!([pinned.tensor(), &weight.tensor()].map(values), [[1.0], [2.0]]);
+    Ok(())
+}

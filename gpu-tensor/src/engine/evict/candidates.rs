@@ -1,97 +1,205 @@
-//! Finding a value to evict without looking at them all.
+//! Finding the value with the lowest score without scoring them all.
+//!
+//! A true cost walks the graph. But evicting only ever makes the other values dearer, so the cost
+//! that a value last had is a lower bound. Candidates queue by that, in classes of about equal cost
+//! for each byte, and within a class the stalest has the lowest score. So only the heads of the
+//! queues compete, and only the winner is costed afresh. If it has become dearer it changes queue.
 
-use crate::backend::philox;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use crate::engine::cost::{LAUNCH, Nanoseconds};
+use crate::engine::graph::{Recipe, ValueIds};
 use crate::engine::{Engine, ValueId};
 
-/// How many values of each size class one survey scores.
-const SAMPLES: usize = 32;
-/// A survey serves for one eviction, and one more for each this many candidates, up to a limit.
-const CANDIDATES_PER_REUSE: usize = 32;
-const MAX_REUSES: usize = 7;
-/// How many times the best score another can have, and still be evicted with no new survey.
-const SHORTLISTED: f64 = 2.0;
+/// Each doubling of cost is cut into 2^this classes. Finer ones choose better, as a long `lstm` in a
+/// small budget shows, and have more heads to compare.
+const CLASS_BITS: u32 = 2;
 
-/// The values that have both bytes and a recipe.
+/// The values that have both bytes and a recipe, once the device has had to evict.
+///
+/// Most of them are used and gone before they could win. So a use or a departure leaves the value's
+/// entry where it is, and the entry is checked only if it does win.
 #[derive(Default)]
 pub(super) struct Candidates {
-    /// By the logarithm of their size, so that many small values cannot hide a few large ones.
-    classes: Vec<Vec<ValueId>>,
-    /// The best of the last survey, with their scores then, best last.
-    shortlist: Vec<(f64, ValueId)>,
-    surveys: u64,
+    /// In order of class.
+    queues: Vec<(Class, BinaryHeap<Reverse<Entry>>)>,
+    entries: usize,
+    /// Those that won while they were locked or reserved.
+    set_aside: Vec<Entry>,
+    count: usize,
     pub bytes: usize,
+    tickets: u64,
 }
 
-fn size_class(bytes: usize) -> usize {
-    bytes.max(1).ilog2() as usize / 2
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Entry {
+    last_used: Nanoseconds,
+    /// Breaks ties alike in every step, which an id would not.
+    ticket: u64,
+    value: ValueId,
+}
+
+/// A cost for each byte, rounded down to a few bits.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Class(f32);
+
+impl Class {
+    const SET_ASIDE: Self = Self(f32::INFINITY);
+
+    fn of(time: f32, bytes: usize) -> Self {
+        let kept = u32::MAX << (f32::MANTISSA_DIGITS - 1 - CLASS_BITS);
+        Self(f32::from_bits((time / bytes as f32).to_bits() & kept))
+    }
+
+    fn score(self, last_used: Nanoseconds, now: Nanoseconds) -> f32 {
+        self.0 / (now.wrapping_sub(last_used) as f32 + LAUNCH as f32)
+    }
+}
+
+/// Which entry stands for a candidate.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    class: Class,
+    ticket: u64,
+    /// The class that it has if all its neighbours have their bytes.
+    least: Class,
 }
 
 impl Engine {
+    /// Makes a real value a candidate, if it can be one.
     pub(super) fn list(&mut self, id: ValueId) {
-        let value = &mut self.values[id];
-        if value.recipe.is_some() && value.bytes > 0 {
-            let (classes, class) = (&mut self.eviction.candidates.classes, size_class(value.bytes));
-            classes.resize_with(classes.len().max(class + 1), Vec::new);
-            value.usage.place = Some(classes[class].len() as u32);
-            classes[class].push(id);
+        let value = &self.values[id];
+        if let Some(recipe) = value.recipe.filter(|_| self.eviction.is_tight && value.bytes > 0) {
+            self.eviction.candidates.count += 1;
             self.eviction.candidates.bytes += value.bytes;
+            let least = Class::of(self.recipes[recipe].time as f32, value.bytes);
+            self.enqueue(id, least, least);
         }
     }
 
     pub(super) fn unlist(&mut self, id: ValueId) {
         let value = &mut self.values[id];
-        let Some(place) = value.usage.place.take() else { return };
-        self.eviction.candidates.bytes -= value.bytes;
-        let class = &mut self.eviction.candidates.classes[size_class(value.bytes)];
-        class.swap_remove(place as usize);
-        if let Some(&moved) = class.get(place as usize) {
-            self.values[moved].usage.place = Some(place);
+        if value.usage.place.take().is_some() {
+            self.eviction.candidates.count -= 1;
+            self.eviction.candidates.bytes -= value.bytes;
         }
     }
 
-    fn is_evictable(&self, id: ValueId) -> bool {
-        self.values.get(id).is_some_and(|value| value.usage.place.is_some() && value.locks == 0)
+    fn enqueue(&mut self, id: ValueId, class: Class, least: Class) {
+        if self.eviction.candidates.entries > 4 * self.eviction.candidates.count + 1024 {
+            self.drop_stale_entries();
+        }
+        let (usage, candidates) = (&mut self.values[id].usage, &mut self.eviction.candidates);
+        let Candidates { queues, entries, set_aside, tickets, .. } = candidates;
+        (*entries, *tickets) = (*entries + 1, *tickets + 1);
+        usage.place = Some(Place { class, ticket: *tickets, least });
+        let entry = Entry { last_used: usage.last_used, ticket: *tickets, value: id };
+        if class == Class::SET_ASIDE {
+            return set_aside.push(entry);
+        }
+        let index = queues.partition_point(|(other, _)| *other < class);
+        if queues.get(index).is_none_or(|(other, _)| *other != class) {
+            queues.insert(index, (class, BinaryHeap::new()));
+        }
+        queues[index].1.push(Reverse(entry));
     }
 
-    pub(super) fn choose_victim(&mut self) -> Option<ValueId> {
-        self.renew_components();
-        while let Some((score, id)) = self.eviction.candidates.shortlist.pop() {
-            // Evicting a neighbour, or using it since, makes it dearer.
-            if self.is_evictable(id) && self.score(id, score).is_some() {
+    /// The place of the entry's value, if the entry still stands for it.
+    fn place_of(&self, entry: &Entry) -> Option<Place> {
+        self.values.get(entry.value)?.usage.place.filter(|place| place.ticket == entry.ticket)
+    }
+
+    fn drop_stale_entries(&mut self) {
+        let mut candidates = std::mem::take(&mut self.eviction.candidates);
+        let Candidates { queues, set_aside, .. } = &mut candidates;
+        set_aside.retain(|entry| self.place_of(entry).is_some());
+        queues
+            .iter_mut()
+            .for_each(|(_, queue)| queue.retain(|entry| self.place_of(&entry.0).is_some()));
+        candidates.entries =
+            set_aside.len() + queues.iter().map(|(_, queue)| queue.len()).sum::<usize>();
+        self.eviction.candidates = candidates;
+    }
+
+    /// Notes a use of a value. It may have been to rebuild a neighbour, which makes it cheaper.
+    pub(in crate::engine) fn touch(&mut self, id: ValueId) {
+        let usage = &mut self.values[id].usage;
+        usage.last_used = self.steps.clock();
+        if let Some(Place { least, .. }) = usage.place.filter(|place| place.class > place.least) {
+            self.enqueue(id, least, least);
+        }
+    }
+
+    /// Follows the end of a lock or a reservation.
+    pub(in crate::engine) fn reconsider(&mut self, id: ValueId) {
+        if let Some(Place { class, least, .. }) = self.values[id].usage.place
+            && class == Class::SET_ASIDE
+        {
+            self.enqueue(id, least, least);
+        }
+    }
+
+    /// Follows an eviction, which can make the other outputs of its recipe cheaper.
+    pub(super) fn reconsider_siblings(&mut self, id: ValueId) {
+        let outputs: ValueIds = self.recipe_of(id).into_iter().flat_map(Recipe::outputs).collect();
+        for id in outputs {
+            if let Some(place) = self.values[id].usage.place.filter(|_| self.is_rebuilt_anyway(id))
+            {
+                self.enqueue(id, self.true_class(id), place.least);
+            }
+        }
+    }
+
+    fn true_class(&self, id: ValueId) -> Class {
+        Class::of(self.eviction_cost(id) as f32, self.values[id].bytes)
+    }
+
+    /// Takes out the head with the lowest score. It may be stale.
+    fn pop_best(&mut self) -> Option<Entry> {
+        let (now, queues) = (self.steps.clock(), &mut self.eviction.candidates.queues);
+        let heads = queues.iter_mut().filter_map(|(class, queue)| {
+            Some((class.score(queue.peek()?.0.last_used, now).to_bits(), queue))
+        });
+        let Reverse(entry) = heads.min_by_key(|&(score, _)| score)?.1.pop()?;
+        self.eviction.candidates.entries -= 1;
+        Some(entry)
+    }
+
+    /// The value that is best evicted, unless that is reserved or larger than `most_bytes`.
+    pub(super) fn choose_victim(&mut self, most_bytes: usize) -> Option<ValueId> {
+        self.renew_stale_components();
+        loop {
+            let entry = self.pop_best()?;
+            let Some(Place { class, least, .. }) = self.place_of(&entry) else { continue };
+            let (id, value) = (entry.value, &self.values[entry.value]);
+            if value.usage.last_used != entry.last_used {
+                self.enqueue(id, class, least);
+            } else if value.locks > 0 || value.reservations > 0 {
+                self.enqueue(id, Class::SET_ASIDE, least);
+            } else if let Some(dearer) = Some(self.true_class(id)).filter(|&now| now > class) {
+                self.enqueue(id, dearer, least);
+            } else if value.bytes > most_bytes {
+                self.enqueue(id, class, least);
+                return None;
+            } else {
                 return Some(id);
             }
         }
-        self.survey();
-        self.eviction.candidates.shortlist.pop().map(|(_, id)| id)
     }
 
-    fn survey(&mut self) {
-        let mut scored = std::mem::take(&mut self.eviction.candidates.shortlist);
-        let Candidates { classes, surveys, .. } = &self.eviction.candidates;
-        let sampled = classes.iter().rev().flat_map(|class| {
-            let start = philox::bits(class.len() as u64, 0, *surveys)[0] as u32 as usize;
-            let count = class.len().min(SAMPLES);
-            (0..count).map(move |index| class[(start + index * class.len() / count) % class.len()])
-        });
-        let mut best = f64::INFINITY;
-        let mut score = |id: ValueId| {
-            let score = self.is_evictable(id).then(|| self.score(id, SHORTLISTED * best))??;
-            best = best.min(score);
-            Some((score, id))
+    /// The same among those that are reserved, for when there is no other.
+    pub(super) fn choose_reserved_victim(&mut self) -> Option<ValueId> {
+        let mut set_aside = std::mem::take(&mut self.eviction.candidates.set_aside);
+        let before = set_aside.len();
+        set_aside.retain(|entry| self.place_of(entry).is_some());
+        self.eviction.candidates.entries -= before - set_aside.len();
+        let unlocked = set_aside.iter().filter(|entry| self.values[entry.value].locks == 0);
+        let score = |entry: &&Entry| {
+            self.true_class(entry.value).score(entry.last_used, self.steps.clock()).to_bits()
         };
-        scored.extend(sampled.filter_map(&mut score));
-        if scored.is_empty() {
-            // A sample can be all locked while others remain.
-            scored.extend(classes.iter().flatten().copied().filter_map(score));
-        }
-        scored.sort_by(|a, b| a.0.total_cmp(&b.0));
-        if let Some(&(_, id)) = scored.first() {
-            let reuses = classes[size_class(self.values[id].bytes)].len() / CANDIDATES_PER_REUSE;
-            scored.truncate(1 + reuses.min(MAX_REUSES));
-            scored.retain(|&(score, _)| score <= SHORTLISTED * best);
-            scored.reverse();
-        }
-        self.eviction.candidates.shortlist = scored;
-        self.eviction.candidates.surveys += 1;
+        let victim = unlocked.min_by_key(score).map(|entry| entry.value);
+        self.eviction.candidates.set_aside = set_aside;
+        victim
     }
 }

@@ -6,83 +6,133 @@
 
 mod candidates;
 mod components;
-mod cost;
+mod score;
 
-use gpu_alloc::{Arena, Block, Tag};
+use gpu_alloc::{Arena, Block, ByteSize, Tag};
 
-use super::{Engine, RecipeId, ValueId};
+use super::cost::Nanoseconds;
+use super::graph::Value;
+use super::{Engine, ValueId};
 use crate::error::{Error, Result};
-use candidates::Candidates;
+use candidates::{Candidates, Place};
 use components::Components;
 
-/// Once a step has had to evict, it keeps this share of the evictable bytes free, since a full
-/// arena has no holes and must move blocks for nearly every request.
-const MARGIN: f64 = 0.03;
+/// A full arena has no holes, and must move blocks for nearly every request. So once a step has had
+/// to evict, it keeps room for the largest request that did not fit, within these shares of the
+/// evictable bytes. More would trade moves for recomputing: `unet` and `lora` set them.
+const LEAST_MARGIN: f64 = 0.03;
+const MOST_MARGIN: f64 = 0.08;
 
 /// What eviction knows about one value.
 #[derive(Default)]
 pub(super) struct Usage {
-    last_used: f64,
-    /// Its index among the candidates of its size class, while it has both bytes and a recipe.
-    place: Option<u32>,
+    last_used: Nanoseconds,
+    /// Set while it is a candidate.
+    place: Option<Place>,
     /// Its node among the components, while it has no bytes and is expected to be rebuilt.
     node: Option<u32>,
 }
 
 #[derive(Default)]
 pub(super) struct Eviction {
-    clock: f64,
+    has_budget: bool,
+    /// Whether it has had to evict under the present budget. Until then it keeps no candidates and
+    /// no checkpoints, so that room to spare costs neither time nor memory.
+    pub is_tight: bool,
+    /// Whether the arena has been packed under the present budget.
+    is_packed: bool,
     candidates: Candidates,
     components: Components,
     /// How many bytes to keep free.
     margin: usize,
+    /// Of those in this step that did not fit.
+    largest_request: usize,
     /// At least this many are free, so that a request with room to spare need not ask the arena.
     known_free: usize,
-    totals: Totals,
-    /// The totals when this step began.
-    step_start: Totals,
-    /// The most work of any earlier step, since its results may be rebuilt during this one.
-    largest_step: f64,
 }
 
-/// Counts since the device was opened.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Totals {
-    pub evictions: u64,
-    pub evicted_bytes: u64,
-    pub recomputed_ops: u64,
-    /// Modelled nanoseconds of first runs.
-    pub fresh_cost: f64,
-    /// Modelled nanoseconds of the others.
-    pub repeated_cost: f64,
+impl Eviction {
+    pub fn new(has_budget: bool) -> Self {
+        Self { has_budget, ..Self::default() }
+    }
 }
 
 impl Engine {
-    pub fn eviction_totals(&self) -> Totals {
-        self.eviction.totals
+    pub(super) fn may_be_short_of_memory(&self) -> bool {
+        self.settings.recompute && (self.eviction.has_budget || self.eviction.is_tight)
     }
 
-    /// Starts a new allowance for recomputation.
-    pub fn begin_step(&mut self) {
+    /// Whether an unwanted value should keep its bytes as a candidate.
+    ///
+    /// No gradient saves a residual stream or an integrator's state, yet without them every rebuild
+    /// goes back to the start. A value with one reader is no better to keep than that one's result,
+    /// unless it is smaller.
+    pub(super) fn is_checkpoint(&self, id: ValueId) -> bool {
+        let mut value = &self.values[id];
+        let bytes = value.bytes;
+        if value.usage.place.is_none() {
+            return false;
+        }
+        while let Some(&(reader, _)) = value.readers.first().filter(|_| !value.is_shared) {
+            let recipe = &self.recipes[reader];
+            match recipe.outputs().next().filter(|_| !recipe.has_run) {
+                Some(inlined) => value = &self.values[inlined],
+                None => return recipe.results.iter().any(|made| self.bytes_of(made) > bytes),
+            }
+        }
+        value.is_shared
+    }
+
+    /// Forgets all that the last step's evictions have left behind.
+    pub(super) fn restart_eviction(&mut self) {
         self.renew_components();
-        let eviction = &mut self.eviction;
-        let cost = eviction.totals.fresh_cost - eviction.step_start.fresh_cost;
-        eviction.largest_step = eviction.largest_step.max(cost);
-        (eviction.step_start, eviction.margin) = (eviction.totals, 0);
+        (self.eviction.margin, self.eviction.largest_request) = (0, 0);
     }
 
-    pub(super) fn note_run(&mut self, id: RecipeId, inputs: &[ValueId]) {
-        let (recipe, eviction) = (&self.recipes[id], &mut self.eviction);
-        eviction.clock += recipe.cost;
-        if recipe.pending {
-            eviction.totals.fresh_cost += recipe.cost;
-        } else {
-            eviction.totals.repeated_cost += recipe.cost;
-            eviction.totals.recomputed_ops += 1;
+    /// Closes the holes among the weights after the first tight step. Else later steps would do so
+    /// bit by bit, and each would get other addresses than the one before.
+    pub(super) fn pack_once(&mut self) -> Result<()> {
+        if self.eviction.is_tight && !std::mem::replace(&mut self.eviction.is_packed, true) {
+            self.arena.pack()?;
         }
-        for id in inputs.iter().copied().chain(recipe.outputs()) {
-            self.values[id].usage.last_used = eviction.clock;
+        Ok(())
+    }
+
+    /// The values that have a recipe and are `chosen`, in an order that ids have no say in.
+    fn oldest_first(&mut self, chosen: impl Fn(&mut Value) -> bool) -> Vec<ValueId> {
+        let mut found = Vec::new();
+        for recipe in self.recipes.values() {
+            let outputs = recipe.outputs().filter(|&id| chosen(&mut self.values[id]));
+            found.extend(outputs.map(|id| (recipe.number, id)));
         }
+        found.sort_by_key(|&(number, _)| number);
+        found.into_iter().map(|(_, id)| id).collect()
+    }
+
+    fn set_tight(&mut self, is_tight: bool) {
+        if std::mem::replace(&mut self.eviction.is_tight, is_tight) != is_tight {
+            for id in self.oldest_first(|value| value.is_real()) {
+                if is_tight {
+                    self.list(id)
+                } else {
+                    self.unlist(id)
+                }
+                self.values[id].doubt(id, &mut self.doubtful);
+            }
+            self.collect();
+        }
+    }
+
+    /// Evicts until `budget` holds what is live, or nothing more can go, and hands it to the arena.
+    pub fn set_budget(&mut self, budget: Option<ByteSize>) -> Result<()> {
+        let was_tight = self.eviction.is_tight;
+        self.set_tight(false);
+        (self.eviction.is_packed, self.eviction.known_free) = (false, 0);
+        while budget.is_some_and(|budget| self.arena.stats().live > budget.0) && self.evict_best() {
+        }
+        self.arena.set_budget(budget).inspect_err(|_| self.set_tight(was_tight))?;
+        self.eviction.has_budget = budget.is_some();
+        Ok(())
     }
 
     /// Allocates, evicting first if the request would not fit.
@@ -96,6 +146,7 @@ impl Engine {
             };
             match self.arena.allocate(bytes, tag).map_err(Error::from) {
                 Ok(block) => {
+                    self.steps.note_allocation(bytes);
                     self.eviction.known_free = room.map_or(0, |free| free - charge);
                     return Ok(block);
                 }
@@ -112,36 +163,38 @@ impl Engine {
 
     /// Evicts until `bytes` fit and returns how many are free, or says why it cannot.
     fn make_room(&mut self, bytes: usize) -> Result<usize, String> {
-        let mut available = self.arena.available();
-        if available < bytes {
+        if self.arena.available() < bytes {
             self.may_evict(bytes)?;
-            self.eviction.margin = (self.eviction.candidates.bytes as f64 * MARGIN) as usize;
+            self.weigh_if_quick();
+            while self.arena.available() < bytes {
+                if !self.evict_best() && !self.drop_resident_provisional_recipes() {
+                    return Err("nothing left to recompute".into());
+                }
+            }
+            let Eviction { candidates, margin, largest_request, .. } = &mut self.eviction;
+            *largest_request = bytes.max(*largest_request);
+            let [least, most] =
+                [LEAST_MARGIN, MOST_MARGIN].map(|share| (candidates.bytes as f64 * share) as usize);
+            *margin = (*largest_request).clamp(least, most);
         }
         let margin = self.eviction.margin;
-        while available < bytes.saturating_add(margin) {
-            // A value larger than the margin is not worth rebuilding for the margin's sake.
-            match self
-                .choose_victim()
-                .filter(|&id| available < bytes || self.values[id].bytes <= margin)
-            {
-                Some(victim) => self.evict(victim),
-                None if available < bytes => return Err("nothing left to recompute".into()),
-                None => break,
-            }
-            available = self.arena.available();
+        // A value larger than the margin is not worth rebuilding for the margin's sake.
+        while self.arena.available() < bytes.saturating_add(margin)
+            && self.may_evict(0).is_ok()
+            && let Some(victim) = self.choose_victim(margin)
+        {
+            self.evict(victim);
         }
-        Ok(available)
+        Ok(self.arena.available())
     }
 
     fn may_evict(&self, bytes: usize) -> Result<(), String> {
-        let Eviction { totals, step_start, largest_step, .. } = self.eviction;
-        let (own, factor) =
-            (totals.fresh_cost - step_start.fresh_cost, self.settings.max_recompute);
+        let factor = self.settings.max_recompute;
         if !self.settings.recompute {
             Err("recomputation is off".into())
         } else if bytes > self.arena.stats().limit {
             Err("the request alone is larger".into())
-        } else if totals.repeated_cost - step_start.repeated_cost > factor * own.max(largest_step) {
+        } else if self.steps.has_recomputed_over(factor) {
             Err(format!(
                 "recomputing has already taken {factor} times the step's own work, which is the limit"
             ))
@@ -150,35 +203,31 @@ impl Engine {
         }
     }
 
-    /// Evicts until no more than `bytes` are live, or nothing more can go.
-    pub fn evict_down_to(&mut self, bytes: usize) {
-        self.eviction.known_free = 0;
-        while self.arena.stats().live > bytes
-            && let Some(victim) = self.choose_victim()
-        {
-            self.evict(victim);
-        }
+    /// Evicts whatever is least missed. Returns false if nothing is left to evict.
+    fn evict_best(&mut self) -> bool {
+        self.set_tight(true);
+        let victim = self.choose_victim(usize::MAX).or_else(|| self.choose_reserved_victim());
+        victim.map(|victim| self.evict(victim)).is_some()
     }
 
     fn evict(&mut self, id: ValueId) {
-        self.eviction.totals.evictions += 1;
-        self.eviction.totals.evicted_bytes += self.values[id].bytes as u64;
+        self.steps.note_eviction(self.values[id].bytes);
         if let Some(block) = self.take_block(id) {
             block.evict();
         }
+        self.reconsider_siblings(id);
     }
 
     pub(super) fn give_block(&mut self, id: ValueId, block: Block) {
         self.leave_component(id);
         self.values[id].block = Some(block);
+        self.touch(id);
         self.list(id);
     }
 
     pub(super) fn take_block(&mut self, id: ValueId) -> Option<Block> {
         self.unlist(id);
-        let value = &mut self.values[id];
-        value.spare = false;
-        let block = value.block.take()?;
+        let block = self.values[id].block.take()?;
         self.join_component(id);
         Some(block)
     }

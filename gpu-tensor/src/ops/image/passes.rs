@@ -10,7 +10,7 @@ use super::dense;
 use crate::autograd::{Flow, Op, Saved};
 use crate::backend::convolution::{Convolution, ConvolutionOperands, Needs, Pass, Steps};
 use crate::dtype::DType;
-use crate::engine::{Kernel, Output};
+use crate::engine::{Effort, Kernel, Output};
 use crate::error::Result;
 use crate::formula::formula;
 use crate::ops::map::Wanted;
@@ -138,8 +138,9 @@ impl Passes {
         }
 
         let convolution = self.describe(pass, [&reads[0], &reads[1]]);
-        let (Needs { scratch_bytes, .. }, flops) =
-            (convolution.needs(device.0.allocates_as), convolution.flops());
+        let Needs { scratch_bytes, .. } = convolution.needs(device.0.allocates_as);
+        let effort =
+            Effort::default().products(convolution.padded_flops(), self.dtype, convolution.tf32);
         let kernel = Kernel::new(move |launch| {
             let mut operands = [&launch.outputs[0]; 3];
             for (place, input) in others(pass).into_iter().zip(launch.inputs) {
@@ -150,7 +151,7 @@ impl Passes {
             launch.backend.convolve(&convolution, &operands)
         });
         let reads: SmallVec<[&Tensor; 3]> = reads.iter().collect();
-        kernel.flops(flops).scratch(scratch_bytes).launch_all(self.name, &reads, &outputs)
+        kernel.effort(effort).scratch(scratch_bytes).launch_all(self.name, &reads, &outputs)
     }
 }
 

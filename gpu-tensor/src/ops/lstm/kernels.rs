@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::backend::program::Program;
 use crate::backend::{Backend, Matmul, Operand};
 use crate::dtype::DType;
-use crate::engine::Kernel;
+use crate::engine::{Effort, Kernel};
 use crate::error::Result;
 use crate::formula::Formula;
 use crate::layout::Layout;
@@ -93,9 +93,13 @@ impl Span {
         if self.reverse { self.steps - 1 - step } else { step }
     }
 
-    /// For products of the gates with `columns` columns.
-    pub fn flops(self, columns: usize) -> f64 {
-        8.0 * (self.steps * self.batch * self.hidden) as f64 * columns as f64
+    /// For products of the gates with `columns` columns. Each step launches a product and the
+    /// gates' formula, and each of those passes over the step's gates.
+    pub fn effort(self, columns: usize) -> Effort {
+        let gates = 4 * self.batch * self.hidden;
+        let flops = 2.0 * (self.steps * gates) as f64 * columns as f64;
+        let products = Effort::default().products(flops, self.dtype, self.tf32);
+        products.launches(2 * self.steps, 2 * gates * self.dtype.size())
     }
 
     /// Reads `x`, `h0`, `c0`, both weights, both biases and, if masked, `active`. Writes every `h`,

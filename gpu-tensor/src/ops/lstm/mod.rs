@@ -88,7 +88,7 @@ pub fn lstm_span(
         Output::contiguous(dtype.widened(), &[steps - 1, batch, hidden]),
         Output::contiguous(dtype, &[steps, batch, 4 * hidden]),
     ];
-    let kernel = span.forward().flops(span.flops(weight_ih.shape()[1] + hidden));
+    let kernel = span.forward().effort(span.effort(weight_ih.shape()[1] + hidden));
     let reads: SmallVec<[&Tensor; 8]> = operands.iter().map(|operand| &**operand).collect();
     let [mut hs, c_last, c_inner, gates] = kernel.launch(NAME, &reads, outputs)?;
 
@@ -197,7 +197,7 @@ impl Kept {
             Output::contiguous(dtype.widened(), &[batch, hidden]),
             Output::contiguous(dtype.widened(), &[carried_rows, hidden]),
         ];
-        let kernel = span.backward().flops(span.flops(hidden));
+        let kernel = span.backward().effort(span.effort(hidden));
         let [d_gates, d_c0, d_carried] = kernel.launch(NAME, &reads, outputs)?;
         drop(reads);
         drop((c0, d_hs, d_c_last));

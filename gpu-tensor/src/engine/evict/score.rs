@@ -6,47 +6,30 @@
 
 use smallvec::SmallVec;
 
-use super::Components;
-use crate::engine::graph::{Link, Made, Recipe, ValueIds};
-use crate::engine::{Engine, ValueId, Work};
+use crate::engine::graph::ValueIds;
+use crate::engine::lease::Claim;
+use crate::engine::{Engine, ValueId};
 
-/// The cost model, in nanoseconds: roughly an H100 in `f32`.
-const LAUNCH_COST: f64 = 4000.0;
-const BYTES_PER_NANOSECOND: f64 = 2500.0;
-const FLOPS_PER_NANOSECOND: f64 = 30_000.0;
 /// How many of a value's readers or inputs, and of the absent values behind them that are in no
 /// component, a score looks at.
 const REACH: usize = 24;
+/// The share of its recipe's time that an output costs if that will run again anyway. It is not
+/// nothing, since a fresh output may be read before then.
+const SIBLING_SHARE: f64 = 1.0 / 16.0;
 
 impl Engine {
-    pub(in crate::engine) fn model_cost(
-        &self,
-        work: &Work,
-        reads: &[Link],
-        results: &[Made],
-    ) -> f64 {
-        let read = reads.iter().filter_map(|read| {
-            Some(self.layouts.distinct_len(read.layout) * self.values[read.value?].dtype.size())
-        });
-        let bytes = read
-            .chain(results.iter().map(|made| self.bytes_of(made)))
-            .fold(0, usize::saturating_add);
-        let flops = if let Work::Kernel(kernel) = work { kernel.flops } else { 0.0 };
-        LAUNCH_COST + bytes as f64 / BYTES_PER_NANOSECOND + flops / FLOPS_PER_NANOSECOND
-    }
-
-    /// Lower is better to evict. `None` as soon as it is known to be over `limit`, since a look at
-    /// the neighbours is mostly cache misses.
-    pub(super) fn score(&self, id: ValueId, limit: f64) -> Option<f64> {
-        let (value, components) = (&self.values[id], &self.eviction.components);
-        if !self.is_expected(id) {
-            return Some(0.0);
+    /// The modelled time that evicting a value puts at risk: that of rebuilding it, and of
+    /// rebuilding the evicted neighbours that it links.
+    pub(super) fn eviction_cost(&self, id: ValueId) -> f64 {
+        let components = &self.eviction.components;
+        let Some(own) = self.recipe_of(id) else { return 0.0 };
+        if matches!(own.claim, Claim::None | Claim::Held) && !self.is_expected(id) {
+            return 0.0;
         }
-        let gain = value.bytes as f64 * (self.eviction.clock - value.usage.last_used + LAUNCH_COST);
-        let within_limit = |cost: f64| Some(cost / gain).filter(|&score| score <= limit);
-        within_limit(LAUNCH_COST)?;
-
-        let (mut cost, mut roots) = (0.0, SmallVec::<[u32; 8]>::new());
+        if self.is_rebuilt_anyway(id) {
+            return own.time as f64 * SIBLING_SHARE;
+        }
+        let (mut cost, mut unseen, mut roots) = (0.0, 0, SmallVec::<[u32; 8]>::new());
         let mut component_cost = |node| match components.root(node) {
             root if roots.contains(&root) => 0.0,
             root => {
@@ -57,7 +40,7 @@ impl Engine {
         let (mut rebuilt, mut next) = (SmallVec::<[ValueId; REACH]>::from_slice(&[id]), 0);
         while let Some(recipe) = rebuilt.get(next).and_then(|&id| self.recipe_of(id)) {
             next += 1;
-            cost += recipe.cost;
+            cost += recipe.time as f64;
             for input in recipe.inputs().take(REACH).filter(|&input| !self.values[input].is_real())
             {
                 match self.values[input].usage.node {
@@ -65,17 +48,19 @@ impl Engine {
                     None if rebuilt.contains(&input) => {}
                     None if rebuilt.len() < REACH => rebuilt.push(input),
                     // Take it that the chain goes all the way back.
-                    None => cost += f64::from(recipe.depth) * recipe.cost,
+                    None => unseen = unseen.max(recipe.time_before),
                 }
             }
-            within_limit(cost)?;
         }
         let later = self.made_from(id).take(REACH).filter_map(|id| self.values[id].usage.node);
-        within_limit(cost + later.map(component_cost).sum::<f64>())
+        cost + unseen as f64 + later.map(component_cost).sum::<f64>()
     }
 
-    fn recipe_of(&self, id: ValueId) -> Option<&Recipe> {
-        Some(&self.recipes[self.values[id].recipe?])
+    /// Whether no recipe reads it, and its own must run again for the sake of another output.
+    pub(super) fn is_rebuilt_anyway(&self, id: ValueId) -> bool {
+        let is_awaited = |other| self.values[other].usage.node.is_some();
+        self.values[id].readers.is_empty()
+            && self.recipe_of(id).is_some_and(|recipe| recipe.outputs().any(is_awaited))
     }
 
     /// The values whose recipes read this one, roughly the latest first.
@@ -86,15 +71,14 @@ impl Engine {
     /// Whether the value's bytes will be needed, for themselves or to rebuild another's.
     fn is_expected(&self, id: ValueId) -> bool {
         let value = &self.values[id];
-        value.handles > 0
-            || value.awaited > 0
+        value.is_wanted() && !self.is_left_behind(value)
             || self.made_from(id).any(|id| self.values[id].usage.node.is_some())
     }
 
     /// Puts an absent value that is expected in a component, with the absent values that it needs.
     pub(super) fn join_component(&mut self, id: ValueId) {
-        let untouched = self.eviction.totals.evictions == 0;
-        if untouched || self.values[id].usage.node.is_some() || !self.is_expected(id) {
+        if !self.eviction.is_tight || self.values[id].usage.node.is_some() || !self.is_expected(id)
+        {
             return;
         }
         let mut stack = ValueIds::from_slice(&[id]);
@@ -103,8 +87,10 @@ impl Engine {
             else {
                 continue;
             };
-            let (cost, inputs) =
-                (recipe.cost, recipe.inputs().filter(|&input| !self.values[input].is_real()));
+            let (cost, inputs) = (
+                recipe.time as f64,
+                recipe.inputs().filter(|&input| !self.values[input].is_real()),
+            );
             let first_input = stack.len();
             stack.extend(inputs);
             let neighbours = stack[first_input..].iter().copied().chain(self.made_from(id));
@@ -118,20 +104,23 @@ impl Engine {
 
     pub(in crate::engine) fn leave_component(&mut self, id: ValueId) {
         if let Some(node) = self.values[id].usage.node.take() {
-            let cost = self.recipe_of(id).map_or(0.0, |recipe| recipe.cost);
+            let cost = self.recipe_of(id).map_or(0.0, |recipe| recipe.time as f64);
             self.eviction.components.subtract(node, cost);
         }
     }
 
     /// Finds the components afresh once most of their nodes are stale.
-    pub(super) fn renew_components(&mut self) {
+    pub(super) fn renew_stale_components(&mut self) {
         if self.eviction.components.len() > 2 * self.values.len() + 1024 {
-            self.eviction.components = Components::default();
-            let members = self
-                .values
-                .iter_mut()
-                .filter_map(|(id, value)| value.usage.node.take().map(|_| id));
-            members.collect::<Vec<_>>().into_iter().for_each(|id| self.join_component(id));
+            self.renew_components();
+        }
+    }
+
+    pub(super) fn renew_components(&mut self) {
+        if std::mem::take(&mut self.eviction.components).len() > 0 {
+            for id in self.oldest_first(|value| value.usage.node.take().is_some()) {
+                self.join_component(id);
+            }
         }
     }
 }

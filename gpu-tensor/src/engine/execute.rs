@@ -1,0 +1,265 @@
+//! Running one recipe whose inputs are real.
+
+use gpu_alloc::{Block, Hold, Purpose, Tag};
+
+use super::cost::REBUILD_OVERHEAD;
+use super::fuse::Plan;
+use super::graph::ValueIds;
+use super::{Engine, Launch, Read, RecipeId, ValueId, Work};
+use crate::backend::{Check, Map, Operand, Reduce};
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::layout::Layout;
+
+/// The recipe that is about to run.
+#[derive(Default)]
+pub(super) struct NextRun {
+    /// Empty unless the recipe is pointwise.
+    plan: Plan,
+    /// The values that it reads.
+    pub inputs: Vec<ValueId>,
+    destinations: Vec<Destination>,
+    /// Its inputs, then its outputs.
+    operands: Vec<Operand>,
+}
+
+/// Where an output of a running recipe goes.
+enum Destination {
+    New(Block),
+    /// Into the block of an input that nothing else can read.
+    Reused(ValueId),
+    /// Over its own bytes, which are still there from an earlier run.
+    Existing(ValueId),
+    /// Into a block that is then freed, since its own bytes are still there and must not be risked.
+    Discarded(Block),
+}
+
+impl Engine {
+    /// Makes a recipe the next to run.
+    pub(super) fn plan_recipe(&self, id: RecipeId, run: &mut NextRun) {
+        let (recipe, NextRun { plan, inputs, .. }) = (&self.recipes[id], run);
+        inputs.clear();
+        if let Some(pointwise) = recipe.work.pointwise() {
+            let dtypes = recipe.results.iter().map(|made| made.dtype);
+            self.plan(plan, Some(id), pointwise, &self.reads_of(recipe), dtypes);
+            inputs.extend(plan.leaves.iter().filter_map(|leaf| leaf.read.value));
+        } else {
+            plan.clear();
+            inputs.extend(recipe.inputs());
+        }
+    }
+
+    /// Runs the recipe that was planned last for its output `wanted`. On an error nothing has changed.
+    pub(super) fn execute(
+        &mut self,
+        id: RecipeId,
+        wanted: ValueId,
+        run: &mut NextRun,
+    ) -> Result<()> {
+        let resident = self.recipes[id].outputs().filter(|&id| self.values[id].is_real());
+        run.inputs.extend(resident);
+        run.inputs.iter().for_each(|&id| self.values[id].locks += 1);
+        let result = self.execute_locked(id, self.values[wanted].tag, run);
+        run.destinations.clear();
+        self.unlock(run.inputs.drain(..));
+        result
+    }
+
+    fn execute_locked(&mut self, id: RecipeId, tag: Tag, run: &mut NextRun) -> Result<()> {
+        let NextRun { plan, inputs: locked, destinations, operands } = run;
+        for index in 0..self.recipes[id].results.len() {
+            let made = self.recipes[id].results[index];
+            let (value, bytes) = (made.value, self.bytes_of(&made));
+            let taken = |input| {
+                destinations.iter().any(|to| matches!(to, Destination::Reused(id) if *id == input))
+            };
+            let destination = if let Some(value) = value.filter(|&id| self.values[id].is_real()) {
+                match &self.recipes[id].work {
+                    Work::Kernel(kernel) if !kernel.trusted => {
+                        Destination::Discarded(self.allocate(bytes, tag)?)
+                    }
+                    _ => Destination::Existing(value),
+                }
+            } else if let Some(input) =
+                self.reusable(id, index, plan, locked).find(|&id| !taken(id))
+            {
+                Destination::Reused(input)
+            } else {
+                Destination::New(self.allocate(bytes, tag)?)
+            };
+            destinations.push(destination);
+        }
+        let (scratch_bytes, checks) = match &self.recipes[id].work {
+            Work::Kernel(kernel) => (kernel.scratch_bytes, kernel.checks),
+            _ => (0, None),
+        };
+        let scratch = match scratch_bytes {
+            0 => None,
+            bytes => Some(self.allocate(bytes, tag.with_purpose(Purpose::Workspace))?),
+        };
+        // A rebuild would report again what the first run has.
+        let checks = checks.filter(|_| self.recipes[id].pending);
+        let check = checks.map_or(Check(0), |checked| self.register_check(checked, tag));
+
+        self.launch(id, plan, destinations, operands, scratch.as_ref(), check)?;
+        let in_place = matches!(destinations[0], Destination::Reused(_));
+        let time = self.run_time(&self.recipes[id], plan, in_place);
+        let recipe = &mut self.recipes[id];
+        (recipe.time, recipe.has_run) = (time + REBUILD_OVERHEAD, true);
+        self.steps.note_run(time, recipe.pending);
+        locked.iter().for_each(|&id| self.touch(id));
+        for &inlined in &plan.inlined {
+            self.recipes[inlined].was_inlined = true;
+            if let Some(value) = self.recipes[inlined].results[0].value {
+                self.leave_component(value);
+            }
+        }
+        self.install(id, destinations, tag);
+        Ok(())
+    }
+
+    /// The inputs whose blocks can become result `index` of a recipe.
+    fn reusable<'a>(
+        &'a self,
+        id: RecipeId,
+        index: usize,
+        plan: &'a Plan,
+        locked: &'a [ValueId],
+    ) -> impl Iterator<Item = ValueId> {
+        let recipe = &self.recipes[id];
+        let (leaves, base) = match &recipe.work {
+            Work::Map(_) => (&plan.leaves[..], None),
+            Work::Kernel(kernel) if index == 0 => {
+                (&[][..], kernel.has_base.then(|| self.read_of(&recipe.reads[0])))
+            }
+            _ => (&[][..], None),
+        };
+        let read_once = move |read: &Read| {
+            leaves.iter().filter(|leaf| leaf.read.value == read.value).count() == 1
+        };
+        let leaves = leaves
+            .iter()
+            .filter(move |leaf| leaf.sole && read_once(&leaf.read))
+            .map(|leaf| leaf.read.borrowed());
+        let base = base.filter(move |read| {
+            read.value.is_some_and(|input| {
+                self.is_sole_reader(Some(id), input) && self.values[input].readers.len() == 1
+            })
+        });
+        let output = &recipe.results[index];
+        leaves.chain(base).filter_map(move |read| {
+            let input = read.value?;
+            let value = &self.values[input];
+            let fits = value.dtype == output.dtype
+                && value.bytes == self.bytes_of(output)
+                && read.layout.same_elements(&self.layouts[output.layout]);
+            let own_locks = locked.iter().filter(|&&id| id == input).count();
+            (fits && value.locks as usize == own_locks).then_some(input)
+        })
+    }
+
+    #[inline]
+    pub(super) fn operand(&self, hold: &Hold<'_>, read: Read<&Layout>) -> Operand {
+        let value = read.value.map(|id| &self.values[id]);
+        Operand {
+            base: value
+                .and_then(|value| value.block.as_ref())
+                .map_or(0, |block| hold.address(block)),
+            dtype: value.map_or(DType::I64, |value| value.dtype),
+            layout: read.layout.clone(),
+        }
+    }
+
+    /// Resolves addresses, now that nothing more will be allocated, and calls the back end.
+    fn launch(
+        &mut self,
+        id: RecipeId,
+        Plan { program, leaves, .. }: &Plan,
+        destinations: &[Destination],
+        operands: &mut Vec<Operand>,
+        scratch: Option<&Block>,
+        check: Check,
+    ) -> Result<()> {
+        let recipe = &self.recipes[id];
+        if recipe.results.iter().all(|made| self.bytes_of(made) == 0) {
+            return Ok(());
+        }
+        let hold = self.arena.hold();
+        operands.clear();
+        match recipe.work {
+            Work::Kernel(_) => operands
+                .extend(recipe.reads.iter().map(|read| self.operand(&hold, self.read_of(read)))),
+            _ => {
+                operands.extend(leaves.iter().map(|leaf| self.operand(&hold, leaf.read.borrowed())))
+            }
+        }
+        for (destination, made) in destinations.iter().zip(&recipe.results) {
+            let block = match destination {
+                Destination::New(block) | Destination::Discarded(block) => Some(block),
+                Destination::Reused(id) | Destination::Existing(id) => {
+                    self.values[*id].block.as_ref()
+                }
+            };
+            let base = block.map_or(0, |block| hold.address(block));
+            operands.push(Operand {
+                base,
+                dtype: made.dtype,
+                layout: self.layouts[made.layout].clone(),
+            });
+        }
+        let (inputs, outputs) = operands.split_at(operands.len() - destinations.len());
+        let backend: &mut dyn crate::backend::Backend = &mut *self.backend;
+        backend.bind_workspace(hold.address(&self.workspace));
+
+        match &recipe.work {
+            Work::Kernel(kernel) => {
+                if kernel.has_base {
+                    backend.copy(&inputs[0], &outputs[0])?;
+                }
+                let scratch = &Operand {
+                    base: scratch.map_or(0, |block| hold.address(block)),
+                    dtype: DType::U8,
+                    layout: Layout::line(kernel.scratch_bytes),
+                };
+                (kernel.run)(&mut Launch { backend, inputs, outputs, scratch, check })
+            }
+            Work::Reduce(_, reduction) => backend.reduce(&Reduce {
+                program,
+                fold: reduction.fold,
+                shape: &self.layouts[recipe.reads[0].layout].shape,
+                kept: reduction.kept,
+                along_memory: reduction.along_memory,
+                in_eights: reduction.in_eights,
+                inputs,
+                outputs,
+            }),
+            Work::Map(_) => backend.map(&Map { program, inputs, outputs, unless_faulted: false }),
+        }
+    }
+
+    /// Hands the written blocks to their values, and lets go of what the recipe no longer needs.
+    fn install(&mut self, id: RecipeId, destinations: &mut Vec<Destination>, tag: Tag) {
+        let mut lost_an_input = false;
+        for (index, destination) in destinations.drain(..).enumerate() {
+            let block = match destination {
+                Destination::New(block) => Some(block),
+                Destination::Existing(_) | Destination::Discarded(_) => None,
+                Destination::Reused(input) => {
+                    lost_an_input |= self.values[input].recipe.is_none();
+                    self.take_block(input).inspect(|block| block.retag(tag))
+                }
+            };
+            if let (Some(block), Some(output)) = (block, self.recipes[id].results[index].value) {
+                self.give_block(output, block);
+                self.values[output].doubt(output, &mut self.doubtful);
+            }
+        }
+        self.stop_pending(id);
+        if lost_an_input {
+            let outputs: ValueIds = self.recipes[id].outputs().collect();
+            outputs.into_iter().for_each(|output| self.cut(output));
+        } else {
+            self.retire(id);
+        }
+    }
+}

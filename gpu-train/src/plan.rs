@@ -11,12 +11,18 @@ use crate::error::{Error, Result};
 
 /// Searches end when they are within one part in this many.
 const TOLERANCE: usize = 50;
+/// Near the smallest budget the work of recomputing is steep, and uneven from one budget to the
+/// next. So a plan uses only this share of the device's limit on it.
+const RECOMPUTE_SHARE: f64 = 0.5;
+/// A budget a tensor or two under the floor can work by luck. So this many above the answer, each
+/// a tolerance apart, must work too.
+const CONFIRMATIONS: usize = 12;
 
 /// Dry-runs a program, with no GPU, to learn what memory it needs.
 ///
 /// The program is given a device and a batch size, which it is free to ignore. It should build its
-/// model and take a few steps, enough to reach its peak, and pass on any error. Answers are exact
-/// within the limits of [`Device::dry_run`].
+/// model, take three steps or more, and pass on any error. Answers are exact within the limits of
+/// [`Device::dry_run`], and hold for a run of any length if the steps are [steady](Fit::steady).
 ///
 /// ```
 /// use gpu_nn::{Linear, Module, Sgd};
@@ -25,13 +31,17 @@ const TOLERANCE: usize = 50;
 /// let planner = gpu_train::Planner::new(Device::cuda(0), 4096, |device, batch| {
 ///     let layer = Linear::new(1024, 1024, device)?;
 ///     let mut sgd = Sgd::new(layer.parameters(), 0.1)?;
-///     let mut x = Tensor::randn(&[batch, 1024], DType::F32, device)?;
-///     for _ in 0..20 {
-///         x = layer.forward(&x)?.tanh()?;
+///     for _step in 0..3 {
+///         let mut x = Tensor::randn(&[batch, 1024], DType::F32, device)?;
+///         for _ in 0..20 {
+///             x = layer.forward(&x)?.tanh()?;
+///         }
+///         sgd.step(x.mean(..)?.backward()?)?;
 ///     }
-///     Ok(sgd.step(x.mean(..)?.backward()?)?)
+///     Ok(())
 /// });
-/// assert!(planner.smallest_budget()?.budget.0 < planner.peak()?.bytes.0 / 2);
+/// let smallest = planner.smallest_budget()?;
+/// assert!(smallest.steady && smallest.budget.0 < planner.peak()?.bytes.0 / 2);
 /// assert!(planner.largest_batch(ByteSize(1 << 30), 1 << 20)?.unwrap() > 4096);
 /// # Ok::<(), gpu_train::Error>(())
 /// ```
@@ -63,6 +73,12 @@ pub struct Fit {
     pub peak: ByteSize,
     /// The modelled cost of recomputing, as a share of the program's own work.
     pub extra_compute: f64,
+    /// How many times as long a step takes as with no budget, by the model: recomputing and moves.
+    /// It holds where the card is the limit, and not where the host is.
+    pub slowdown: f64,
+    /// Whether the last step did exactly what an earlier one did, so that any number more will fit
+    /// too. If not, the program takes too few steps, or they differ, or its memory grows.
+    pub steady: bool,
 }
 
 /// What to change after running out of memory. Displaying it gives a sentence.
@@ -107,18 +123,25 @@ impl<'a> Planner<'a> {
         self.fit_batch(budget, self.batch)
     }
 
-    /// A budget a few percent above the smallest that works, which it has tried. It prints exactly.
+    /// A budget a little above the smallest that works, which it has tried, with some larger ones.
+    /// It leaves half of [`DeviceBuilder::max_recompute`] unused, and prints exactly.
     pub fn smallest_budget(&self) -> Result<Fit> {
         let peak = self.run(self.device.clone(), self.batch)?.peak.0;
-        let least = bisect(peak, 0, |bytes| Ok(self.fit(ByteSize(bytes))?.is_some()))?;
-        // Near the floor success is not monotonic, and a later step may evict a little differently.
-        let mut bytes = least;
+        let limit = RECOMPUTE_SHARE * self.device.clone().open()?.max_recompute();
+        let sparing = |bytes| self.device.clone().max_recompute(limit).budget(ByteSize(bytes));
+        let mut bytes =
+            bisect(peak, 0, |bytes| Ok(self.try_run(sparing(bytes), self.batch)?.is_some()))?;
+        let mut fits = Vec::new();
         loop {
-            bytes = printable_above((bytes + bytes / TOLERANCE).min(peak));
+            let next = bytes + bytes / TOLERANCE;
+            bytes = printable_above(if bytes < peak { next.min(peak) } else { next });
             match self.fit(ByteSize(bytes))? {
-                Some(fit) => return Ok(fit),
-                None if bytes < peak => {}
+                Some(fit) => fits.push(fit),
+                None if bytes / 2 < peak => fits.clear(),
                 None => return Err(Error::Usage("the program's memory varies by run".into())),
+            }
+            if fits.len() > CONFIRMATIONS || bytes >= peak && !fits.is_empty() {
+                return Ok(fits[0]);
             }
         }
     }
@@ -141,7 +164,11 @@ impl<'a> Planner<'a> {
     }
 
     fn fit_batch(&self, budget: ByteSize, batch: usize) -> Result<Option<Fit>> {
-        match self.run(self.device.clone().budget(budget), batch) {
+        self.try_run(self.device.clone().budget(budget), batch)
+    }
+
+    fn try_run(&self, device: DeviceBuilder, batch: usize) -> Result<Option<Fit>> {
+        match self.run(device, batch) {
             Err(error) if error.is_out_of_memory() => Ok(None),
             other => other.map(Some),
         }
@@ -150,19 +177,28 @@ impl<'a> Planner<'a> {
     fn run(&self, device: DeviceBuilder, batch: usize) -> Result<Fit> {
         let device = device.open()?;
         (self.program)(&device, batch)?;
-        let (memory, activity) = (device.memory(), device.activity());
+        let activity = device.activity();
+        if activity.steady_slowdown.is_none() && activity.evictions > 0 {
+            // A device keeps checkpoints once it has had to evict, so later steps choose otherwise.
+            (self.program)(&device, batch)?;
+        }
+        let (memory, own) = (device.memory(), activity.modelled_seconds.max(1e-12));
+        let overall = 1.0 + (activity.recomputed_seconds + activity.moved_seconds) / own;
         Ok(Fit {
             budget: ByteSize(memory.budget.unwrap_or(memory.limit)),
             peak: ByteSize(memory.peak_live),
-            extra_compute: activity.recomputed_seconds / activity.modelled_seconds.max(1e-12),
+            extra_compute: activity.recomputed_seconds / own,
+            slowdown: activity.steady_slowdown.unwrap_or(overall),
+            steady: activity.steady_slowdown.is_some(),
         })
     }
 }
 
 impl fmt::Display for Advice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Fit { budget, extra_compute, .. } = self.smallest;
-        write!(f, "a budget of {budget} fits, with {:.0}% more compute", 100.0 * extra_compute)?;
+        let Fit { budget, slowdown, steady, .. } = self.smallest;
+        let steps = if steady { "" } else { " the steps that were tried" };
+        write!(f, "a budget of {budget} fits{steps}, and takes {slowdown:.2} times as long")?;
         match self.batch {
             Some(batch) => write!(f, "; so does a batch of {batch} in the memory that there is"),
             None => write!(f, "; no smaller batch fits in the memory that there is"),
@@ -205,7 +241,8 @@ fn bisect(mut good: usize, mut bad: usize, works: impl Fn(usize) -> Result<bool>
 
 /// The next size above `bytes` that its printed form parses back to.
 fn printable_above(bytes: usize) -> usize {
-    let larger = (0..).map(|nudge| ByteSize(bytes + nudge * (bytes / 1000).max(1)));
+    let larger =
+        (0..1000).map(|nudge| ByteSize(bytes.saturating_add(nudge * (bytes / 1000).max(1))));
     let mut rounded = larger.filter_map(|size| size.to_string().parse::<ByteSize>().ok());
     rounded.find(|size| size.0 > bytes).map_or(bytes, |size| size.0)
 }

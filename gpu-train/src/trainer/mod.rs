@@ -93,7 +93,8 @@ impl<'a> Trainer<'a> {
         Self { rules: Rules { max_norm: Some(max_norm), ..self.rules }, ..self }
     }
 
-    /// Makes each update from the mean of the gradients of this many batches. The default is 1.
+    /// Makes each update from the mean of the gradients of this many batches, which are summed in
+    /// place. The default is 1.
     pub fn accumulate(self, batches: usize) -> Self {
         Self { rules: Rules { accumulate: batches, ..self.rules }, ..self }
     }

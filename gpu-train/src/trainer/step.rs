@@ -58,12 +58,12 @@ impl<B: Send + 'static> Step<'_, B> {
         mut loss: impl FnMut(B) -> gpu_tensor::Result<Tensor>,
     ) -> Result<Tensor> {
         let Rules { accumulate, max_norm } = self.rules;
-        let (mut mean, mut gradients) = self.differentiate(optimizer, &mut loss)?;
+        // One batch's gradients can stay lazy, and so be computed inside the update.
+        let onto = (accumulate > 1).then(Gradients::new);
+        let (mut mean, mut gradients) = self.differentiate(optimizer, &mut loss, onto)?;
         for _ in 1..accumulate {
-            let (next, more) = self.differentiate(optimizer, &mut loss)?;
-            mean = (mean + next)?.detach()?;
-            gradients.add(more)?;
-            gradients.realize()?;
+            let (next, sums) = self.differentiate(optimizer, &mut loss, Some(gradients))?;
+            (mean, gradients) = ((mean + next)?.detach()?, sums);
         }
         if accumulate > 1 {
             mean = (mean / accumulate as f64)?.detach()?;
@@ -90,13 +90,15 @@ impl<B: Send + 'static> Step<'_, B> {
         &mut self,
         optimizer: &(impl Optimizer + ?Sized),
         loss: &mut impl FnMut(B) -> gpu_tensor::Result<Tensor>,
+        onto: Option<Gradients>,
     ) -> Result<(Tensor, Gradients)> {
         let mut loss = loss(self.batch()?)?;
         if self.batch_weight() != 1.0 {
             loss = (loss * self.batch_weight())?;
         }
         let weights = optimizer.groups().iter().flat_map(|group| &group.parameters);
-        Ok((loss.detach()?, Backward::of(&loss).wanting(weights).run()?))
+        let pass = onto.into_iter().fold(Backward::of(&loss).wanting(weights), Backward::onto);
+        Ok((loss.detach()?, pass.run()?))
     }
 
     /// The rates are put back afterwards, so the schedule has no state to save.

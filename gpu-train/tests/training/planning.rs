@@ -1,5 +1,11 @@
 //! `plan`, and the advice that follows running out of memory, against real runs.
 
+use std::time::{Duration, Instant};
+
+use gpu_nn::{Linear, Module, Sgd};
+use gpu_tensor::{DType, Device, Tensor};
+use gpu_train::{Fit, Planner};
+
 use crate::command::{RECIPES, Workspace};
 
 /// `planned` is the flag with which `plan` stands for `device`.
@@ -17,7 +23,8 @@ fn assert_plans_hold(planned: &str, device: &str) {
 
         let budget = format!("--budget {}", free["smallest_budget_bytes"]);
         let tight = plan(&budget);
-        assert_eq!(tight["fits"], true, "{recipe}");
+        assert!(tight["fits"] == true && tight["steady"] == true, "{recipe}: {tight}");
+        assert!(tight["slowdown"].as_f64().unwrap() >= 1.0, "{recipe}");
         assert_eq!(tight["peak_live_bytes"], train(&budget)["peak_live_bytes"], "{recipe}");
     }
 }
@@ -96,4 +103,40 @@ fn out_of_memory_it_saves_and_names_a_budget_and_a_batch_that_fit() {
 fn a_plan_says_where_a_report_comes_from() {
     let outcome = Workspace::new().run(&format!("plan {} --report memory.html", RECIPES[4]));
     outcome.assert_fails(2, "train --device dry-run");
+}
+
+#[test]
+fn the_error_comes_before_any_advice_and_the_search_has_a_limit() {
+    let workspace = Workspace::new();
+    let huge = "--hidden 1048576 --layers 64 --budget 64MiB --device cpu";
+    let started = Instant::now();
+    let failed = workspace.run(&format!("train text --data verse.txt {huge}"));
+    assert!(started.elapsed() < Duration::from_secs(20));
+    let (error, _) =
+        failed.errors.split_once("looking for what would fit, for up to 10 s").unwrap();
+    assert!(failed.status == 3 && error.contains("error: out of memory"), "{}", failed.errors);
+}
+
+/// Plans `steps` steps, each of which keeps `kept` more bytes for good.
+fn plan_steps(steps: usize, kept: usize) -> Fit {
+    let planner = Planner::new(Device::cuda(0), 4096, |device, batch| {
+        let layer = Linear::new(256, 256, device)?;
+        let (mut sgd, mut hoard) = (Sgd::new(layer.parameters(), 0.1)?, Vec::new());
+        for _ in 0..steps {
+            hoard.push(Tensor::zeros(&[kept], DType::U8, device)?.detach()?);
+            let x = Tensor::randn(&[batch, 256], DType::F32, device)?;
+            let y = (0..20).try_fold(x, |x, _| layer.forward(&x)?.tanh()? + x)?;
+            sgd.step(y.mean(..)?.backward()?)?;
+        }
+        Ok(())
+    });
+    planner.smallest_budget().unwrap()
+}
+
+#[test]
+fn a_plan_says_whether_its_steps_were_steady() {
+    let steady = plan_steps(3, 0);
+    assert!(steady.steady && steady.slowdown > 1.1, "{steady:?}");
+    assert!(!plan_steps(1, 0).steady, "one step shows nothing");
+    assert!(!plan_steps(5, 1000).steady, "its memory grows");
 }

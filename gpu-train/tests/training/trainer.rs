@@ -5,10 +5,10 @@ use std::fs;
 use gpu_nn::{
     Adam, BatchNorm1d, Dropout, Linear, Module, Optimizer, Sequential, Sgd, Tanh, mse_loss,
 };
-use gpu_tensor::{DType, Device, DeviceBuilder, Parameter, Tensor};
+use gpu_tensor::{DType, Device, DeviceBuilder, Parameter, Purpose, Tensor};
 use gpu_train::{
-    Checkpoint, Checksum, Earlier, Error, History, Interrupt, Loader, Metrics, Result, Sampler,
-    State, Step, Trainer, checksum, schedule,
+    Checkpoint, Checksum, Earlier, Error, History, Interrupt, Loader, Metrics, Planner, Result,
+    Sampler, State, Step, Trainer, checksum, schedule,
 };
 
 /// A net with buffers and random draws, and its data.
@@ -183,5 +183,31 @@ fn an_interrupt_lets_the_step_finish() -> Result<()> {
     let (mut job, interrupt) = (Job::new(Device::cpu())?, Interrupt::new());
     let outcome = job.run(job.trainer(6).stop_on(&interrupt), |_| interrupt.raise());
     assert!(matches!(outcome, Err(Error::Stopped { steps: 1, saved: None, .. })));
+    Ok(())
+}
+
+#[test]
+fn accumulating_holds_one_set_of_gradients() -> Result<()> {
+    let [single, accumulated] = [1, 4].map(|batches| {
+        let planner = Planner::new(Device::cuda(0), 8, move |device, batch| {
+            let mut model = Sequential::new();
+            for _ in 0..48 {
+                model = model.then(Linear::new(1600, 1600, device)?).then(Tanh);
+            }
+            let mut adam = Adam::new(model.parameters(), 1e-3)?;
+            let data = Tensor::randn(&[64, 1600], DType::F32, device)?.detach()?;
+            let mut loader = Loader::on_device([data], Sampler::batches_of(batch))?;
+            let trainer = Trainer::new(device, State::new(), 2).accumulate(batches).clip(1.0);
+            trainer.run(&mut loader, |step| {
+                step.update(&mut adam, |[x]| mse_loss(&model.forward(&x)?, &x))
+            })?;
+            Ok(())
+        });
+        planner.peak()
+    });
+    let (single, accumulated) = (single?, accumulated?);
+    assert!(accumulated.bytes.0 < single.bytes.0 * 101 / 100, "{accumulated:?}");
+    let share = |purpose| accumulated.by_purpose.iter().find(|it| it.0 == purpose).unwrap().1.0;
+    assert!(share(Purpose::Gradients) >= share(Purpose::Parameters), "{accumulated:?}");
     Ok(())
 }

@@ -5,6 +5,7 @@ use clap::{ArgMatches, Args, Command};
 use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, OutOfMemory};
 use gpu_train::{Checkpoint, Error, Planner, ProcessGroup, Rank, Result};
 
+use crate::failure::Failure;
 use crate::options::{Options, Settings, parsed};
 use crate::recipes::{Input, Recipe};
 use crate::run::Run;
@@ -108,39 +109,41 @@ impl<R: Recipe> Job<R> {
     }
 
     /// Returns the result, if this is the rank that shows it.
-    pub fn train(&self) -> Result<Option<String>> {
+    pub fn train(self) -> Result<Option<String>, Failure> {
         let Options { hardware, out, .. } = &self.options;
         if self.rank.count() > 1 && out.is_none() {
-            return Err(Error::Usage(
-                "several ranks need --out, the folder where they meet".into(),
-            ));
+            let reason = "several ranks need --out, the folder where they meet";
+            return Err(Error::Usage(reason.into()).into());
         }
-        let device = hardware.open(self.configure(hardware.builder_for(self.rank)?));
-        let device = device.map_err(|error| self.advise(error, hardware.builder()))?;
+        let builder = hardware.builder();
+        let device = match hardware.open(self.configure(hardware.builder_for(self.rank)?)) {
+            Ok(device) => device,
+            Err(error) => return Err(self.failure(error, builder)),
+        };
         if out.is_none() {
             note("there is no --out, so nothing will be saved");
         }
         let metadata = [(RECIPE, R::NAME), (FLAGS, &self.flags), (DATA, &self.input.fingerprint)];
         let group = ProcessGroup::join(self.rank, &device, out.clone().unwrap_or_default())?;
         let run = Run::new(&device, &group, &self.settings, &self.options, &metadata);
-        let outcome = self.recipe.train(&self.input.data, &run).map_err(|error| {
-            group.leave(&error);
-            let is_cpu = device.kind() == DeviceKind::Cpu;
-            self.advise(error, if is_cpu { Device::cpu() } else { hardware.builder() })
-        })?;
+        let outcome = match self.recipe.train(&self.input.data, &run) {
+            Ok(outcome) => outcome,
+            Err(error) => {
+                group.leave(&error);
+                let is_cpu = device.kind() == DeviceKind::Cpu;
+                return Err(self.failure(error, if is_cpu { Device::cpu() } else { builder }));
+            }
+        };
         if self.rank.index() > 0 {
             say(format_args!("done, with checksum {}", outcome.checksum()?));
             return Ok(None);
         }
-        outcome.render(&device, self.options.json).map(Some)
+        Ok(Some(outcome.render(&device, self.options.json)?))
     }
 
-    /// Out of memory, names a budget and a batch that fit.
-    fn advise(&self, error: Error, device: DeviceBuilder) -> Error {
-        let Some(&OutOfMemory { limit, .. }) = error.out_of_memory() else { return error };
-        match self.planner(device).advice(ByteSize(limit)) {
-            Ok(advice) => error.advised(advice),
-            Err(_) => error,
-        }
+    /// Out of memory, adds a search for a budget and a batch that fit on `device`.
+    fn failure(self, error: Error, device: DeviceBuilder) -> Failure {
+        let Some(&OutOfMemory { limit, .. }) = error.out_of_memory() else { return error.into() };
+        Failure::with_advice(error, move || self.planner(device).advice(ByteSize(limit)))
     }
 }

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod doctor;
+mod failure;
 mod job;
 mod options;
 mod outcome;
@@ -18,6 +19,7 @@ use std::process::ExitCode;
 use clap::{ArgMatches, Args, Command};
 use gpu_train::{Error, Rank, Result};
 
+use failure::Failure;
 use recipes::RECIPES;
 
 fn command() -> Command {
@@ -45,13 +47,13 @@ fn command() -> Command {
 }
 
 /// Does what was asked, and returns what goes to standard output.
-fn dispatch(matches: &ArgMatches) -> Result<Option<String>> {
+fn dispatch(matches: &ArgMatches) -> Result<Option<String>, Failure> {
     let (name, matches) = matches.subcommand().expect("a subcommand is required");
     match (name, matches.subcommand()) {
         ("train", Some((recipe, matches))) => (recipes::named(recipe)?.train)(matches),
-        ("plan", Some((recipe, matches))) => (recipes::named(recipe)?.plan)(matches).map(Some),
-        ("sample", _) => sample::run(&options::parsed(matches)?).map(Some),
-        _ => Err(Error::Usage(format!("{name} is not a command"))),
+        ("plan", Some((recipe, matches))) => Ok(Some((recipes::named(recipe)?.plan)(matches)?)),
+        ("sample", _) => Ok(Some(sample::run(&options::parsed(matches)?)?)),
+        _ => Err(Error::Usage(format!("{name} is not a command")).into()),
     }
 }
 
@@ -82,10 +84,7 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         Ok(_) => ExitCode::SUCCESS,
-        Err(error) => {
-            say(format_args!("error: {error}"));
-            ExitCode::from(error.exit_status())
-        }
+        Err(failure) => failure.report(),
     }
 }
 

@@ -69,15 +69,26 @@ pub fn run<R: Recipe>(matches: &ArgMatches) -> Result<String> {
 }
 
 impl Plan {
+    fn is_steady(&self) -> bool {
+        let asked = self.verdict.iter().flat_map(|verdict| &verdict.fit);
+        self.budgets.iter().chain(asked).all(|fit| fit.steady)
+    }
+
     fn text(&self, batch: usize, card: Option<ByteSize>) -> String {
         let mut lines = vec![format!("peak with no budget: {}, at batch {batch}", self.peak.bytes)];
         let shares = self.peak.by_purpose.iter();
         lines.extend(shares.map(|(purpose, bytes)| format!("  {bytes:>10}  {purpose}")));
 
         lines.push(format!("\nnear-smallest budget: {}", self.budgets[0].budget));
-        lines.push(format!("  {:>10}  extra compute", "budget"));
-        for Fit { budget, extra_compute, .. } in &self.budgets {
-            lines.push(format!("  {budget:>10}  {:.0}%", 100.0 * extra_compute));
+        lines.push(format!("  {:>10}  extra compute  times as long", "budget"));
+        for Fit { budget, extra_compute, slowdown, .. } in &self.budgets {
+            lines.push(format!(
+                "  {budget:>10}  {:>12.0}%  {slowdown:>13.2}",
+                100.0 * extra_compute
+            ));
+        }
+        if !self.is_steady() {
+            lines.push("the steps that were tried differ, so a later one may need more".into());
         }
 
         let overhead = Planner::CARD_OVERHEAD;
@@ -92,10 +103,9 @@ impl Plan {
         lines.push(String::new());
         lines.extend(card.map(|card| format!("card: {card}, less {overhead} for its context")));
         lines.push(match fit {
-            Some(Fit { peak, extra_compute, .. }) => format!(
-                "it fits in {limit}, with a peak of {peak} and {:.0}% extra compute",
-                100.0 * extra_compute
-            ),
+            Some(Fit { peak, slowdown, .. }) => {
+                format!("it fits in {limit}, with a peak of {peak}, and takes {slowdown:.2} times as long")
+            }
             None => format!("it does not fit in {limit}"),
         });
         lines.push(match largest_batch {
@@ -108,20 +118,28 @@ impl Plan {
     fn json(&self) -> String {
         let shares = self.peak.by_purpose.iter();
         let shares = shares.map(|(purpose, bytes)| (purpose.to_string(), bytes.0.into()));
-        let budgets = self.budgets.iter().map(|Fit { budget, peak, extra_compute, .. }| {
-            json!({"budget_bytes": budget.0, "peak_live_bytes": peak.0, "extra_compute": extra_compute})
-        });
+        let budgets =
+            self.budgets.iter().map(|Fit { budget, peak, extra_compute, slowdown, .. }| {
+                json!({
+                    "budget_bytes": budget.0,
+                    "peak_live_bytes": peak.0,
+                    "extra_compute": extra_compute,
+                    "slowdown": slowdown,
+                })
+            });
         let mut json = json!({
             "peak_live_bytes": self.peak.bytes.0,
             "unbudgeted_peak_bytes": self.peak.bytes.0,
             "peak_by_purpose": shares.collect::<Map<_, _>>(),
             "smallest_budget_bytes": self.budgets[0].budget.0,
+            "steady": self.is_steady(),
             "budgets": budgets.collect::<Vec<_>>(),
         });
         if let Some(Verdict { limit, fit, largest_batch }) = self.verdict {
             (json["limit_bytes"], json["fits"]) = (limit.0.into(), fit.is_some().into());
             json["largest_batch"] = largest_batch.into();
-            if let Some(Fit { peak, extra_compute, .. }) = fit {
+            if let Some(Fit { peak, extra_compute, slowdown, .. }) = fit {
+                json["slowdown"] = slowdown.into();
                 (json["peak_live_bytes"], json["extra_compute"]) =
                     (peak.0.into(), extra_compute.into());
             }

@@ -16,6 +16,7 @@ use gpu_train::formats::Images;
 use gpu_train::{Error, Metrics, Rank, Result};
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::failure::Failure;
 use crate::job::{self, Job};
 use crate::options::parsed;
 use crate::outcome::Outcome;
@@ -35,7 +36,7 @@ pub const RECIPES: [Entry; 5] = [
 ///
 /// So that a plan is exact, nothing in it may depend on the device or on a value that was read back,
 /// and all its steps must have the same shapes.
-pub trait Recipe: Args {
+pub trait Recipe: Args + 'static {
     const NAME: &str;
     const ABOUT: &str;
     /// The defaults of `--batch` and `--learning-rate`.
@@ -64,7 +65,7 @@ pub struct Entry {
     name: &'static str,
     pub about: &'static str,
     pub command: fn() -> Command,
-    pub train: fn(&ArgMatches) -> Result<Option<String>>,
+    pub train: fn(&ArgMatches) -> Result<Option<String>, Failure>,
     pub plan: fn(&ArgMatches) -> Result<String>,
     pub sample: fn(&Request) -> Result<Sample>,
 }

@@ -28,6 +28,17 @@ from typing import IO, Any
 
 HERE = Path(__file__).resolve().parent
 MIB = 2**20
+EVERYDAY = [
+    "graph",
+    "embedding",
+    "experts",
+    "gru",
+    "depthwise",
+    "bilstm",
+    "unet",
+    "residual",
+    "leapfrog",
+]
 VARIANTS = {
     "conv": ["eager", "compile", "channels-last"],
     "dynamics": ["eager", "fused", "compile"],
@@ -37,6 +48,9 @@ VARIANTS = {
     "resnet18": ["eager", "channels-last"],
     "conv-sweep": [],
     "oom": [],
+    **{name: ["eager"] for name in EVERYDAY},
+    "tree": [],
+    "lora": [],
 }
 # The cases of docs/benchmarks.md, with their precisions.
 HEADLINE = [

@@ -14,12 +14,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch_models import MODELS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MIB = 2**20
@@ -237,6 +239,20 @@ def as_graph(step: Step) -> Step:
     return replay
 
 
+def everyday(name: str, variant: str, **sizes: int) -> Step:
+    torch.backends.cudnn.benchmark = True
+    torch.set_default_device(DEVICE)
+    model = MODELS[name](**sizes)
+    adam = torch.optim.Adam(model.parameters(), 1e-5, fused=True)
+
+    def step() -> None:
+        model().square().mean().backward()
+        adam.step()
+        adam.zero_grad()
+
+    return step
+
+
 def timed(step: Step) -> float:
     start = time.perf_counter()
     step()
@@ -252,6 +268,7 @@ WORKLOADS: dict[str, tuple[Callable[..., Step], list[str]]] = {
     "lstm-seq": (lstm_seq, ["eager"]),
     "wgan": (wgan, ["eager", "graph"]),
     "resnet18": (resnet18, ["eager", "channels-last"]),
+    **{name: (partial(everyday, name), ["eager"]) for name in MODELS},
 }
 
 
@@ -284,7 +301,7 @@ def main() -> None:
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else "cpu"
     row: dict[str, Any] = {"workload": name, **call.arguments, "tf32": tf32, "device": device}
     row["torch"] = torch.__version__
-    step = build(**call.arguments)
+    step = build(*call.args, **call.kwargs)
     row["first_step_ms"] = round(timed(step), 1)
     timed(step)
     if DEVICE == "cuda":

@@ -40,6 +40,8 @@ pub struct Report {
     pub launches: u64,
     /// Those of them that went as part of a CUDA graph.
     pub replayed_launches: u64,
+    /// How many times as long the budget makes a step, by the cost model, once steps are steady.
+    pub modelled_slowdown: Option<f64>,
     /// Compiled or read from the cache, over the whole run.
     pub kernels_loaded: u64,
     /// Of [`Workload::results`](crate::Workload::results) at the end. A dry run has none.
@@ -101,6 +103,7 @@ impl Case {
             evictions: per_step(after.evictions, before.evictions),
             replayed_launches: per_step(after.replayed_launches, before.replayed_launches),
             launches: per_step(after.launches, before.launches),
+            modelled_slowdown: after.steady_slowdown,
             kernels_loaded: after.kernels_loaded,
             checksum,
             depths,

@@ -35,6 +35,8 @@ fn recomputing_fits_budgets_far_below_the_usual_peak() {
         ("lstm-seq", 700),
         ("conv", 1152),
         ("resnet18", 3584),
+        // The first norm's input and its gradient, but not the ReLU's output too.
+        ("resnet18", 2304),
     ] {
         assert!(measure(case, within(mib), 1).recomputed_ops > 0, "{case}");
     }

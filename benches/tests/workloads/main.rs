@@ -1,6 +1,7 @@
 //! The promises, on the reference workloads: small ones on the CPU, full-size ones on the dry run.
 
 mod bf16;
+mod fitting;
 mod full_size;
 mod program;
 mod recovery;

@@ -10,8 +10,17 @@ pub const LSTM: &str = "lstm length=40 batch=8 hidden=32";
 const LITERAL_LSTM: &str = "lstm length=40 batch=8 hidden=32 literal=1";
 pub const LSTM_SEQ: &str = "lstm-seq length=200 batch=8 hidden=16";
 const BATCHNORM_WGAN: &str = "wgan batch=2 hidden=64 batchnorm=1";
+const GRAPH: &str = "graph layers=12 nodes=64 width=16";
+const EXPERTS: &str = "experts layers=8 batch=256 width=16";
+const GRU: &str = "gru length=100 batch=16 hidden=8";
+const DEPTHWISE: &str = "depthwise layers=3 batch=2 size=12";
+const BILSTM: &str = "bilstm length=200 batch=8 hidden=8";
+const RESIDUAL: &str = "residual layers=16 batch=256 width=16";
+const LEAPFROG: &str = "leapfrog length=60 width=4096";
+const TREE: &str = "tree leaves=24 batch=256 width=16";
+const LORA: &str = "lora layers=4 heads=1 vocabulary=50 batch=2 length=48";
 
-pub const ALL: [&str; 12] = [
+pub const ALL: [&str; 23] = [
     CONV,
     "conv-sweep batch=1 order=4,2 length=50",
     "dynamics n=20",
@@ -24,6 +33,17 @@ pub const ALL: [&str; 12] = [
     LSTM_SEQ,
     "resnet18 batch=2 size=16",
     "resnet18 batch=2 size=16 channels_last=1",
+    GRAPH,
+    "embedding entries=50 batch=4",
+    EXPERTS,
+    GRU,
+    DEPTHWISE,
+    BILSTM,
+    "unet batch=1 size=16",
+    RESIDUAL,
+    LEAPFROG,
+    TREE,
+    LORA,
 ];
 
 pub fn cpu() -> DeviceBuilder {
@@ -59,7 +79,21 @@ fn the_checksum_follows_the_seed_and_not_the_threads() {
 }
 
 /// Budgets that force eviction, as percentages of the usual peak.
-const TIGHT: [(&str, usize); 4] = [(LSTM, 50), (LITERAL_LSTM, 50), (LSTM_SEQ, 70), (CONV, 85)];
+const TIGHT: [(&str, usize); 13] = [
+    (LSTM, 50),
+    (LITERAL_LSTM, 50),
+    (LSTM_SEQ, 70),
+    (CONV, 85),
+    (GRAPH, 40),
+    (EXPERTS, 40),
+    (GRU, 50),
+    (DEPTHWISE, 85),
+    (BILSTM, 50),
+    (RESIDUAL, 40),
+    (LEAPFROG, 30),
+    (TREE, 30),
+    (LORA, 75),
+];
 
 pub fn assert_tight_budgets_change_no_bit(device: DeviceBuilder, cases: &[(&str, usize)]) {
     let workspace = device.clone().open().unwrap().memory().workspace;

@@ -97,7 +97,10 @@ impl<B: Send + 'static> Step<'_, B> {
             loss = (loss * self.batch_weight())?;
         }
         let weights = optimizer.groups().iter().flat_map(|group| &group.parameters);
-        let pass = onto.into_iter().fold(Backward::of(&loss).wanting(weights), Backward::onto);
+        let mut pass = Backward::of(&loss).wanting(weights);
+        if let Some(gradients) = onto {
+            pass = pass.onto(gradients);
+        }
         Ok((loss.detach()?, pass.run()?))
     }
 

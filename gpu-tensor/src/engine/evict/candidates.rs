@@ -166,7 +166,7 @@ impl Engine {
         Some(entry)
     }
 
-    /// The value that is best evicted, unless that is reserved or larger than `most_bytes`.
+    /// The best value to evict of those that are not reserved, unless it is over `most_bytes`.
     pub(super) fn choose_victim(&mut self, most_bytes: usize) -> Option<ValueId> {
         self.renew_stale_components();
         loop {
@@ -190,16 +190,12 @@ impl Engine {
 
     /// The same among those that are reserved, for when there is no other.
     pub(super) fn choose_reserved_victim(&mut self) -> Option<ValueId> {
-        let mut set_aside = std::mem::take(&mut self.eviction.candidates.set_aside);
-        let before = set_aside.len();
-        set_aside.retain(|entry| self.place_of(entry).is_some());
-        self.eviction.candidates.entries -= before - set_aside.len();
+        self.drop_stale_entries();
+        let set_aside = &self.eviction.candidates.set_aside;
         let unlocked = set_aside.iter().filter(|entry| self.values[entry.value].locks == 0);
         let score = |entry: &&Entry| {
             self.true_class(entry.value).score(entry.last_used, self.steps.clock()).to_bits()
         };
-        let victim = unlocked.min_by_key(score).map(|entry| entry.value);
-        self.eviction.candidates.set_aside = set_aside;
-        victim
+        unlocked.min_by_key(score).map(|entry| entry.value)
     }
 }

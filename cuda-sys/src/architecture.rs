@@ -73,6 +73,12 @@ impl Architecture {
         ARCHITECTURES.iter().rfind(|row| row.first_arch <= arch).unwrap_or(&ARCHITECTURES[0])
     }
 
+    /// Whether it has `wgmma`, which is Hopper's alone.
+    #[doc(hidden)]
+    pub fn has_wgmma(&self) -> bool {
+        self.first_arch == 90
+    }
+
     /// Refuses a release of NVRTC or cuBLASLt that does not support these cards.
     pub(crate) fn require_cuda(&self, found: Version) -> Result<()> {
         self.require("CUDA", &self.cuda, found)

@@ -59,11 +59,13 @@ impl Compiler {
         i32::try_from(arch).is_ok_and(|arch| self.archs.contains(&arch))
     }
 
-    /// Compiles a source that includes no headers to a cubin for `sm_{arch}`.
+    /// Compiles a source that includes no headers to a cubin for `sm_{arch}`, or for the variant of it
+    /// that `options` name, such as `--gpu-architecture=sm_90a`.
     pub fn compile(&self, source: &str, arch: u32, options: &[&str]) -> Result<Vec<u8>> {
         self.require_arch(arch)?;
         let target = format!("--gpu-architecture=sm_{arch}");
-        let options = [&[target.as_str()], options].concat();
+        let is_named = options.iter().any(|option| option.starts_with(&target));
+        let options = [&[target.as_str()][usize::from(is_named)..], options].concat();
         let options: Vec<_> =
             options.iter().map(|option| c_string("an option", option)).collect::<Result<_>>()?;
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();

@@ -22,6 +22,8 @@ pub const INDEXED: &str =
 /// Scattering at sorted indices.
 pub const SCATTER: &str =
     concat!(include_str!("loops.cuh"), include_str!("pack.cuh"), include_str!("scatter.cu"));
+/// Attention in `bf16`, and its gradients.
+pub const ATTENTION: &str = concat!(include_str!("tensor_cores.cuh"), include_str!("attention.cu"));
 /// Convolving in small groups of channels.
 pub const GROUPED: &str =
     concat!(include_str!("loops.cuh"), include_str!("pack.cuh"), include_str!("grouped.cu"));
@@ -34,7 +36,9 @@ pub const THIN_MATMUL: &str = include_str!("thin_matmul.cu");
 /// Unfolding images into their windows, and back.
 pub const WINDOWS: &str = concat!(include_str!("loops.cuh"), include_str!("windows.cu"));
 /// Softmax and cross-entropy.
-pub const SOFTMAX: &str = include_str!("softmax.cu");
+pub const SOFTMAX: &str = concat!(include_str!("pack.cuh"), include_str!("softmax.cu"));
+/// The gradients of normalising rows.
+pub const ROW_NORM: &str = concat!(include_str!("pack.cuh"), include_str!("row_norm.cu"));
 /// Sampling in proportion to weights.
 pub const SAMPLE: &str = include_str!("sample.cu");
 /// Running maxima.

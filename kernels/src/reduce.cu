@@ -73,6 +73,10 @@ KERNEL(THREADS) reduce(const Parameter arguments) {
         T(&own)[GROUP] = totals[output];
         if (ALONG_MEMORY) own[0] = fold_all<GROUP>(own);
         for (u32 half = lanes / 2; half > 0; half /= 2) {
+            if (ALONG_MEMORY && half < WARP) {
+                own[0] = fold(own[0], (T)__shfl_down_sync(WHOLE_WARP, own[0], half));
+                continue;
+            }
             __syncthreads();
 #pragma unroll
             for (int e = 0; e < RESULTS; e++) shared[e][threadIdx.x] = own[e];

@@ -1,7 +1,7 @@
-// Softmax and cross-entropy over contiguous rows. Needs the input's type `T`, `ITEMS`, and `LANES`:
+// Softmax and cross-entropy over contiguous rows. Needs the input's type `T`, `ITEMS`, `PACK`, and `LANES`:
 // the threads that share a row, which are up to a warp, or else a whole block.
 //
-// A thread takes `ITEMS` elements at a time, and rescales its sum whenever its maximum grows. So a
+// A thread takes `ITEMS` elements at a time, in packs, and rescales its sum whenever its maximum grows. So a
 // row is read once to measure it, and not at all again if it fits in those registers.
 
 constexpr int THREADS = LANES > WARP ? LANES : 256;
@@ -9,7 +9,7 @@ constexpr int THREADS = LANES > WARP ? LANES : 256;
 typedef Wide<T> Real;
 
 struct Arguments {
-    const T* input;
+    T* input;
     Real* output;
     u64 rows;
     u64 columns;
@@ -20,7 +20,11 @@ struct Arguments {
     Real* log_sum;
     i64 ignored;
     u64 ignores;
+    u64 classes;
 };
+
+// The quick exponential errs by far less than the rounding of `bf16` has already.
+DEVICE Real power(Real exponent) { return sizeof(T) == 2 ? __expf(exponent) : op::exp(exponent); }
 
 // Folds one value from each of a row's lanes, and gives the result to all of them.
 template <typename Fold> DEVICE Real across_row(Real value, Fold fold) {
@@ -51,18 +55,19 @@ struct Row {
         number = op::min(wanted, arguments.rows - 1);
         is_inside = wanted == number;
         values = arguments.input + number * columns;
+        // A NaN is passed over here, and spoils the sum.
         Real own_max = -infinity<Real>(), own_sum = 0;
-        for (u64 first = lane; first < columns; first += LANES * ITEMS) {
+        for (u64 first = lane * PACK; first < columns; first += LANES * ITEMS) {
             load(first);
             const Real earlier = own_max;
 #pragma unroll
-            for (int item = 0; item < ITEMS; item++) own_max = op::max(own_max, items[item]);
-            own_sum *= op::exp(earlier - shift_for(own_max));
+            for (int item = 0; item < ITEMS; item++) own_max = fmax(own_max, items[item]);
+            own_sum *= power(earlier - shift_for(own_max));
 #pragma unroll
-            for (int item = 0; item < ITEMS; item++) own_sum += op::exp(items[item] - shift_for(own_max));
+            for (int item = 0; item < ITEMS; item++) own_sum += power(items[item] - shift_for(own_max));
         }
         max = across_row(own_max, [](Real a, Real b) { return op::max(a, b); });
-        sum = across_row(own_sum * op::exp(own_max - shift_for(max)), [](Real a, Real b) { return a + b; });
+        sum = across_row(own_sum * power(own_max - shift_for(max)), [](Real a, Real b) { return a + b; });
     }
 
     // Elements that are masked must count for nothing, even while there are no others.
@@ -70,15 +75,25 @@ struct Row {
 
     DEVICE void load(u64 first) {
 #pragma unroll
-        for (int item = 0; item < ITEMS; item++) items[item] = first + item * LANES < columns ? (Real)values[first + item * LANES] : -infinity<Real>();
+        for (int item = 0; item < ITEMS; item += PACK) {
+            const u64 column = first + item * LANES;
+            const Pack pack = *(const Pack*)(values + (column < columns ? column : 0));
+#pragma unroll
+            for (int at = 0; at < PACK; at++) items[item + at] = column < columns ? (Real)pack.at[at] : -infinity<Real>();
+        }
     }
 
-    template <typename Result> DEVICE void write(Real* output, Result result) {
-        for (u64 first = lane; is_inside && first < columns; first += LANES * ITEMS) {
+    // `result` takes an element less the maximum, and its column. The output may be the input.
+    template <typename Output, typename Result> DEVICE void write(Output* output, Result result) {
+        for (u64 first = lane * PACK; is_inside && first < columns; first += LANES * ITEMS) {
             if (columns > LANES * ITEMS) load(first);
 #pragma unroll
-            for (int item = 0; item < ITEMS; item++) {
-                if (first + item * LANES < columns) output[number * columns + first + item * LANES] = result(items[item] - max);
+            for (int item = 0; item < ITEMS; item += PACK) {
+                const u64 column = first + item * LANES;
+                PackOf<Output> pack;
+#pragma unroll
+                for (int at = 0; at < PACK; at++) pack.at[at] = result(items[item + at] - max, column + at);
+                if (column < columns) *(PackOf<Output>*)(output + number * columns + column) = pack;
             }
         }
     }
@@ -87,13 +102,13 @@ struct Row {
 KERNEL(THREADS) softmax(const Arguments arguments) {
     Row row(arguments);
     const Real share = 1 / row.sum;
-    row.write(arguments.output, [=](Real below) { return op::exp(below) * share; });
+    row.write(arguments.output, [=](Real below, u64) { return power(below) * share; });
 }
 
 KERNEL(THREADS) log_softmax(const Arguments arguments) {
     Row row(arguments);
     const Real log_sum = op::log(row.sum);
-    row.write(arguments.output, [=](Real below) { return below - log_sum; });
+    row.write(arguments.output, [=](Real below, u64) { return below - log_sum; });
 }
 
 KERNEL(THREADS) cross_entropy(const Arguments arguments) {
@@ -103,9 +118,22 @@ KERNEL(THREADS) cross_entropy(const Arguments arguments) {
     const Real log_sum = op::log(row.sum);
     Real loss = 0;
     if (!arguments.ignores || target != arguments.ignored) {
-        loss = log_sum - (row.values[arguments.check.clamp(target, arguments.columns)] - row.max);
+        loss = log_sum - (row.values[arguments.check.clamp(target, arguments.classes)] - row.max);
     }
     arguments.output[row.number] = loss;
     arguments.max[row.number] = row.max;
     arguments.log_sum[row.number] = log_sum;
+}
+
+// The same, but it turns each row into the gradient of its loss.
+KERNEL(THREADS) cross_entropy_in_place(const Arguments arguments) {
+    const u64 number = op::min((u64)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, arguments.rows - 1);
+    const bool counts = !arguments.ignores || arguments.targets[number] != arguments.ignored;
+    const u32 target = counts ? arguments.check.clamp(arguments.targets[number], arguments.classes) : 0;
+    const Real chosen = arguments.input[number * arguments.columns + target];
+    Row row(arguments);
+    const Real log_sum = op::log(row.sum);
+    if (row.is_inside && row.lane == 0) arguments.output[number] = counts ? log_sum - (chosen - row.max) : 0;
+    __syncthreads();
+    row.write(arguments.input, [=](Real below, u32 column) { return counts ? power(below - log_sum) - (column == target) : 0; });
 }

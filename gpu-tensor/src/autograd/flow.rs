@@ -87,6 +87,11 @@ impl<'a> Flow<'a> {
         }
     }
 
+    /// Takes the gradient of an input so far, for a kernel to add to.
+    pub(crate) fn take_sum(&mut self, input: usize) -> Option<Tensor> {
+        self.sums.take(&self.wanted(input)?.grad_fn)
+    }
+
     /// Lets `add` add to the gradient so far, or to zeros that are otherwise `like` a tensor. So
     /// many small parts of an input cost one tensor between them.
     pub(crate) fn add_with(

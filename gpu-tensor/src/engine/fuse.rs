@@ -94,6 +94,20 @@ impl Engine {
         self.values[id].recipe.is_some_and(|recipe| self.recipes[recipe].pending)
     }
 
+    /// If a value is a lazy copy of `bf16`, element for element, a new handle on that.
+    pub fn before_widening(&mut self, id: ValueId) -> Option<ValueId> {
+        let recipe = self.recipe_of(id).filter(|recipe| recipe.pending)?;
+        let (Work::Map(Pointwise { formula, .. }), [read]) = (&recipe.work, &recipe.reads[..])
+        else {
+            return None;
+        };
+        let is_copy = formula.is_identity()
+            && self.layouts[read.layout].same_elements(&self.layouts[recipe.results[0].layout]);
+        let original = read.value.filter(|&id| is_copy && self.values[id].dtype == DType::Bf16)?;
+        self.add_handle(original);
+        Some(original)
+    }
+
     pub(super) fn fused_size(&self, work: &Work, reads: &[RecipeRead]) -> FusedSize {
         let Work::Map(Pointwise { formula, .. }) = work else { return FusedSize::default() };
         let mut size =

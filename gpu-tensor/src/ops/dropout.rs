@@ -24,7 +24,7 @@ pub fn dropout(input: &Tensor, probability: f64) -> Result<Tensor> {
 }
 
 #[track_caller]
-fn masked(input: &Tensor, probability: f64, key: [Scalar; 2]) -> Result<Tensor> {
+pub(super) fn masked(input: &Tensor, probability: f64, key: [Scalar; 2]) -> Result<Tensor> {
     let op = Op::new(NAME, &[input])?;
     let draws =
         UNIFORM.generate(NAME, input.shape(), &key, DType::F32, DType::F32, input.device())?;

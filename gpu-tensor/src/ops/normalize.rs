@@ -3,9 +3,9 @@
 //! The elements that share their statistics are a *group*. Each pass over the input is one
 //! reduction and one lazy map, so an activation or a residual sum that follows joins the map.
 
-use super::Axes;
 use super::arguments::Folded;
 use super::map::Wanted;
+use super::{Axes, row_norm};
 use crate::autograd::{Flow, Op, Saved};
 use crate::backend::Fold;
 use crate::base::{Result, Scalar, broadcast_shapes, ensure, scope};
@@ -73,7 +73,7 @@ fn like_input(formula: &Formula, inputs: &[&Tensor], scalars: &[Scalar]) -> Resu
 }
 
 /// The weight and the bias. One that is absent is a constant, which kernels inline.
-fn checked_affine(
+pub(super) fn checked_affine(
     input: &Tensor,
     weight: Option<&Tensor>,
     bias: Option<&Tensor>,
@@ -217,8 +217,13 @@ impl Groups {
     }
 
     fn backward(&self, flow: &mut Flow<'_>, input: &Measured<Tensor>, w: &Tensor) -> Result<()> {
-        let (Measured { x, mean, scale }, g) = (input, flow.gradient()?);
-        let added = x.rank() - w.rank();
+        let Measured { x, mean, scale } = input;
+        if row_norm::suits_kernel(x, w)
+            && self.folded.mask.iter().position(|&folded| folded) == Some(x.rank() - 1)
+        {
+            return row_norm::add_gradients(flow, x, w, scale, Some(mean));
+        }
+        let (g, added) = (flow.gradient()?, x.rank() - w.rank());
         let mask = (0..x.rank()).map(|axis| axis < added || w.shape()[axis - added] == 1).collect();
         let repeats = Folded { mask, keep: true };
         // With one weight for each group, as in BatchNorm, the same sums serve every gradient.

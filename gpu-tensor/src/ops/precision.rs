@@ -42,10 +42,26 @@ impl Borrow<Saved> for SavedFactor {
 }
 
 impl Tensor {
+    /// These floats as a product would read them now: rounded to `bf16` under [`Precision::Bf16`], and
+    /// else as they are. Several products that read the result share one copy, and one gradient.
+    #[track_caller]
+    pub fn autocast(&self) -> Result<Self> {
+        self.to_dtype(if self.dtype() == DType::F32 { factor_type(&[self]) } else { self.dtype() })
+    }
+
     /// `bf16` as `f32`, for an op that must not round on the way. Other types stay as they are.
     #[track_caller]
     pub(crate) fn widened(&self) -> Result<Self> {
         self.to_dtype(self.dtype().widened())
+    }
+
+    /// The `bf16` that this was widened from, if it is not stored yet: for a kernel that gives the same bits
+    /// from either.
+    pub(super) fn unwidened(self) -> Self {
+        let original = self.device().engine().before_widening(self.storage.value);
+        original.map_or(self.clone(), |value| {
+            Self::adopt(self.device(), value, DType::Bf16, self.layout.clone())
+        })
     }
 
     /// The values for a kernel to read as `dtype`. What is broadcast stays so.

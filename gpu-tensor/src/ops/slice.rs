@@ -3,7 +3,7 @@
 use std::ops::{Bound, RangeBounds};
 
 use crate::autograd::Op;
-use crate::base::{Layout, Result, ensure, scope};
+use crate::base::{DType, Layout, Result, ensure, scope};
 use crate::engine::Output;
 use crate::primitives::region::AddToView;
 use crate::tensor::{Tensor, launch_in_place};
@@ -120,6 +120,29 @@ impl Tensor {
         (0..self.shape()[self.axis("unbind", axis)?])
             .map(|index| self.select(axis, index as isize))
             .collect()
+    }
+
+    /// This with `part` added to the entries of `axis` from `start` on. If nothing else holds this tensor,
+    /// that is done in its own memory and takes time only for the part, which suits a cache.
+    #[track_caller]
+    pub fn add_at(self, axis: isize, start: usize, part: &Self) -> Result<Self> {
+        let name = "add_at";
+        let _scope = scope::composite(name);
+        let index = self.axis(name, axis)?;
+        let len = part.shape().get(index).copied().unwrap_or(0);
+        let slice = Slice { axis: index, start, len, step: 1, squeezes: false };
+        let fits = start.saturating_add(len) <= self.shape()[index]
+            && *slice.of(&self.layout).shape == *part.shape();
+        ensure!(
+            fits,
+            name,
+            "{:?} does not fit in {:?} from {start} along axis {axis}",
+            part.shape(),
+            self.shape()
+        );
+        let (dtype, other) = (self.dtype(), part.dtype());
+        ensure!(dtype == other && dtype != DType::Bool, name, "{other} cannot be added to {dtype}");
+        self.add_to_slice(slice, part)
     }
 
     #[track_caller]

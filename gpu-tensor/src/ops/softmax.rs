@@ -110,8 +110,12 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
     let targets = targets.in_rows()?;
     let output = Output::contiguous(logits.dtype().widened(), targets.shape());
     let outputs = [output.clone(), output.clone(), output];
-    let [loss, max, log_sum] =
-        launch(name, CrossEntropy { ignored }, &[&*logits.in_rows()?, &targets], outputs)?;
+    let [loss, max, log_sum] = launch(
+        name,
+        CrossEntropy { ignored, classes: logits.shape()[1], in_place: false },
+        &[&*logits.in_rows()?, &targets],
+        outputs,
+    )?;
 
     let logits = op.save_input(0, logits);
     let column = |rows: &Tensor| op.save(&rows.with_layout(rows.layout.unsqueeze(1)));

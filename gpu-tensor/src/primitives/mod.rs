@@ -4,6 +4,7 @@
 //! allocates for it, and may run it again to rebuild its outputs. One with kernels of its own is a
 //! folder of `mod.rs`, `cpu.rs` and `cuda.rs`. One that is made of the back end's calls is a file.
 
+pub(crate) mod attention;
 pub(crate) mod convolution;
 pub(crate) mod cost;
 pub(crate) mod custom;
@@ -13,6 +14,7 @@ pub(crate) mod lstm;
 pub(crate) mod matmul;
 pub(crate) mod pooling;
 pub(crate) mod region;
+pub(crate) mod row_norm;
 pub(crate) mod running_max;
 pub(crate) mod sample;
 pub(crate) mod scan;

@@ -28,13 +28,15 @@ pub(crate) struct Written {
     index: IndexType,
     constants: SmallVec<[(&'static str, usize); 4]>,
     shared_bytes: u32,
+    /// Whether it uses instructions that later architectures lack.
+    pub(super) is_exclusive: bool,
 }
 
 impl Written {
     /// `dtype` is the family's `T`.
     pub fn new(family: &'static str, entry: &'static str, dtype: DType) -> Self {
         let (index, constants) = (IndexType::U64, SmallVec::new());
-        Self { family, entry, dtype, index, constants, shared_bytes: 0 }
+        Self { family, entry, dtype, index, constants, shared_bytes: 0, is_exclusive: false }
     }
 
     pub fn index(self, index: IndexType) -> Self {
@@ -50,6 +52,19 @@ impl Written {
     /// follow from the constants.
     pub fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
+    }
+
+    /// Compiles it for Hopper alone. That must follow from the constants.
+    pub fn exclusive(self, is_exclusive: bool) -> Self {
+        Self { is_exclusive, ..self }
+    }
+
+    pub(super) fn options(&self) -> Vec<&'static str> {
+        WRITTEN_OPTIONS
+            .iter()
+            .copied()
+            .chain(self.is_exclusive.then_some("--gpu-architecture=sm_90a"))
+            .collect()
     }
 
     pub(super) fn index_type(&self) -> IndexType {
@@ -133,7 +148,7 @@ impl Kernels {
     pub(super) fn written<A>(&mut self, kernel: Written) -> Result<&Function> {
         find_or_load(&mut self.written, &kernel, || {
             let function =
-                self.loader.load(&kernel.source::<A>(), kernel.entry, WRITTEN_OPTIONS)?;
+                self.loader.load(&kernel.source::<A>(), kernel.entry, &kernel.options())?;
             if kernel.shared_bytes > 0 {
                 function.allow_shared_bytes(kernel.shared_bytes)?;
             }

@@ -30,6 +30,13 @@ impl Written {
         compile_everywhere(&source, WRITTEN_OPTIONS);
     }
 
+    /// For a kernel that only some cards have.
+    pub fn assert_compiles_for<A>(&self, arch: u32) {
+        let compiled =
+            Compiler::load_for(arch).unwrap().compile(&self.source::<A>(), arch, &self.options());
+        assert!(compiled.unwrap().starts_with(b"\x7fELF"));
+    }
+
     /// Its code for a card of `arch` that acts as `older`.
     pub fn compile<A>(&self, arch: u32, older: u32) -> Vec<u8> {
         let acting = acting_as(older);

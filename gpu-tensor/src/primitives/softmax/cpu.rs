@@ -1,9 +1,10 @@
-use crate::backend::RawTensor;
+use super::CrossEntropy;
 use crate::backend::cpu::fold::{Combine, Max, Sum};
 use crate::backend::cpu::{
-    BLOCK, Cpu, Float, Number, Staged, elements, first_out_of_range, pieces, pointer, vectorised,
-    with_float,
+    BLOCK, Cpu, Float, Number, Staged, elements, elements_mut, first_out_of_range, pieces, pointer,
+    vectorised, with_float,
 };
+use crate::backend::{Backend, RawTensor};
 use crate::base::{DType, Result};
 use crate::primitives::Launch;
 
@@ -37,9 +38,18 @@ pub(super) fn softmax(cpu: &mut Cpu, log: bool, launch: &Launch<'_>) -> Result<(
     })
 }
 
-pub(super) fn losses(cpu: &mut Cpu, ignored: Option<i64>, launch: &Launch<'_>) -> Result<()> {
-    let (classes, targets) = (launch.inputs[0].shape()[1], &launch.inputs[1]);
+pub(super) fn losses(cpu: &mut Cpu, loss: &CrossEntropy, launch: &Launch<'_>) -> Result<()> {
+    let (&CrossEntropy { ignored, classes, in_place }, targets) = (loss, &launch.inputs[1]);
     cpu.check(launch.check, classes, || first_out_of_range(targets, classes, ignored));
+    if in_place {
+        let [logits, losses] = launch.outputs();
+        return pieces(logits).try_for_each(|rows| {
+            let logits = Staged::input(cpu, logits, &rows)?;
+            let [targets, losses] = [targets, losses].map(|all| Staged::output(all, &rows).piece);
+            with_float!(losses.dtype, T => into_gradient::<T>(cpu, [&logits.wide, &targets, &losses], ignored));
+            cpu.copy(&logits.wide, &logits.piece)
+        });
+    }
     in_wide_pieces(cpu, launch, |cpu, rows| {
         with_float!(rows.inputs[0].dtype, T => losses_of::<T>(cpu, rows, ignored));
     })
@@ -82,24 +92,55 @@ fn normalize<T: Float>(cpu: &Cpu, rows: [&RawTensor; 2], log: bool) {
     });
 }
 
+/// A row's loss, `max` and `log_sum`.
+fn measure<T: Float>(logits: &[T], target: i64, ignored: Option<i64>) -> [T; 3] {
+    let (max, log_sum) = vectorised(
+        #[inline(always)]
+        || {
+            let max = Max::fold(logits);
+            (max, sum_exp(logits, max, &mut [T::ZERO; BLOCK][..BLOCK.min(logits.len())]).log())
+        },
+    );
+    let chosen = logits[target.clamp(0, logits.len() as i64 - 1) as usize];
+    [if Some(target) == ignored { T::ZERO } else { log_sum.sub(chosen.sub(max)) }, max, log_sum]
+}
+
+fn into_gradient<T: Float>(
+    cpu: &Cpu,
+    [logits, targets, losses]: [&RawTensor; 3],
+    ignored: Option<i64>,
+) {
+    let (classes, targets) = (logits.shape()[1], elements::<i64>(targets));
+    // SAFETY: the output overlaps nothing.
+    cpu.workers.rows(
+        unsafe { elements_mut::<T>(logits) },
+        classes,
+        2 * classes * EXP_COST,
+        |row, logits| {
+            let [loss, max, log_sum] = measure(logits, targets[row], ignored);
+            // SAFETY: there is a loss for each row, and a row comes once.
+            unsafe { *pointer::<T>(losses.address()).add(row) = loss };
+            if Some(targets[row]) == ignored {
+                return logits.fill(T::ZERO);
+            }
+            vectorised(
+                #[inline(always)]
+                || logits.iter_mut().for_each(|x| *x = x.sub(max).sub(log_sum).exp()),
+            );
+            let chosen = &mut logits[targets[row].clamp(0, classes as i64 - 1) as usize];
+            *chosen = chosen.sub(T::ONE);
+        },
+    );
+}
+
 fn losses_of<T: Float>(cpu: &Cpu, launch: &Launch<'_>, ignored: Option<i64>) {
     let [logits, targets] = launch.inputs();
     let classes = logits.shape()[1];
     let (logits, targets) = (elements::<T>(logits), elements::<i64>(targets));
     cpu.workers.ranges(targets.len(), classes * EXP_COST, |rows| {
-        let mut terms = [T::ZERO; BLOCK];
         for row in rows {
-            let (logits, target) = (&logits[row * classes..][..classes], targets[row]);
-            let (max, log_sum) = vectorised(
-                #[inline(always)]
-                || {
-                    let max = Max::fold(logits);
-                    (max, sum_exp(logits, max, &mut terms).log())
-                },
-            );
-            let chosen = logits[target.clamp(0, classes as i64 - 1) as usize];
-            let loss = if Some(target) == ignored { T::ZERO } else { log_sum.sub(chosen.sub(max)) };
-            for (output, value) in launch.outputs.iter().zip([loss, max, log_sum]) {
+            let measured = measure(&logits[row * classes..][..classes], targets[row], ignored);
+            for (output, value) in launch.outputs.iter().zip(measured) {
                 // SAFETY: each output has an element for each row, and a row is in one range only.
                 unsafe { *pointer::<T>(output.address()).add(row) = value };
             }

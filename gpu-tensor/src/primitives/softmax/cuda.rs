@@ -1,5 +1,7 @@
 use bytemuck::{Pod, Zeroable};
 
+use super::CrossEntropy;
+use crate::backend::RawTensor;
 use crate::backend::cuda::{Cuda, Grid, Reporter, Rows, WARP, Written};
 use crate::base::{DType, Result};
 use crate::primitives::Launch;
@@ -9,6 +11,7 @@ const THREADS: usize = 256;
 /// The elements that a thread holds. More beat a larger block, which waits longer for its sums.
 const ITEMS: usize = 8;
 const MAX_ITEMS: usize = 16;
+const PACK: usize = 8;
 /// Fewer threads for a row would each read from a sector of their own.
 const MIN_LANES: usize = 4;
 /// The largest block.
@@ -25,28 +28,45 @@ struct Arguments {
     log_sum: u64,
     ignored: i64,
     ignores: u64,
+    classes: usize,
 }
 
 pub(super) fn softmax(cuda: &mut Cuda, log: bool, launch: &Launch<'_>) -> Result<()> {
     let arguments = Arguments { rows: Rows::new(launch.pair()), ..Zeroable::zeroed() };
-    run(cuda, if log { "log_softmax" } else { "softmax" }, launch.inputs[0].dtype, &arguments)
+    run(cuda, if log { "log_softmax" } else { "softmax" }, &launch.inputs[0], &arguments)
 }
 
-pub(super) fn losses(cuda: &mut Cuda, ignored: Option<i64>, launch: &Launch<'_>) -> Result<()> {
-    let ([logits, targets], [loss, max, log_sum]) = (launch.inputs(), launch.outputs());
+pub(super) fn losses(
+    cuda: &mut Cuda,
+    &CrossEntropy { ignored, classes, in_place }: &CrossEntropy,
+    launch: &Launch<'_>,
+) -> Result<()> {
+    let (entry, [logits, loss, max, log_sum]) = match in_place {
+        true => ("cross_entropy_in_place", [0, 1, 1, 1].map(|index| &launch.outputs[index])),
+        false => (
+            "cross_entropy",
+            [&launch.inputs[0], &launch.outputs[0], &launch.outputs[1], &launch.outputs[2]],
+        ),
+    };
     let arguments = Arguments {
         rows: Rows::new([logits, loss]),
         check: cuda.reporter(launch.check),
-        targets: targets.address(),
+        targets: launch.inputs[1].address(),
         max: max.address(),
         log_sum: log_sum.address(),
         ignored: ignored.unwrap_or(0),
         ignores: ignored.is_some().into(),
+        classes,
     };
-    run(cuda, "cross_entropy", logits.dtype, &arguments)
+    run(cuda, entry, logits, &arguments)
 }
 
-fn run(cuda: &mut Cuda, entry: &'static str, dtype: DType, arguments: &Arguments) -> Result<()> {
+fn run(
+    cuda: &mut Cuda,
+    entry: &'static str,
+    input: &RawTensor,
+    arguments: &Arguments,
+) -> Result<()> {
     let columns = arguments.rows.columns;
     let enough = |items: usize| columns.div_ceil(items).next_power_of_two();
     let lanes = enough(ITEMS)
@@ -54,7 +74,11 @@ fn run(cuda: &mut Cuda, entry: &'static str, dtype: DType, arguments: &Arguments
         .max(enough(MAX_ITEMS))
         .min(MAX_LANES);
     let items = columns.div_ceil(lanes).next_multiple_of(2).min(MAX_ITEMS);
-    let kernel = Written::new(gpu_kernels::SOFTMAX, entry, dtype)
+    // Loads of 2 bytes cannot keep up with the memory.
+    let is_packed = input.dtype == DType::Bf16
+        && [columns, items, input.layout.offset].iter().all(|count| count % PACK == 0);
+    let kernel = Written::new(gpu_kernels::SOFTMAX, entry, input.dtype)
+        .constant("PACK", if is_packed { PACK } else { 1 })
         .constant("LANES", lanes)
         .constant("ITEMS", items);
     let grid =
@@ -70,6 +94,7 @@ fn nvrtc_compiles_softmax() {
         for lanes in [1, WARP, MAX_LANES] {
             Written::new(gpu_kernels::SOFTMAX, "", dtype)
                 .constant("LANES", lanes)
+                .constant("PACK", if dtype == DType::Bf16 { PACK } else { 1 })
                 .constant("ITEMS", ITEMS)
                 .assert_compiles::<Arguments>();
         }

@@ -24,15 +24,18 @@ impl Primitive for Softmax {
 pub(crate) struct CrossEntropy {
     /// A row with this target has a loss of 0. Any other out of range is a fault, and is clamped.
     pub ignored: Option<i64>,
+    /// The columns that can be targets. Any others only fill the rows out.
+    pub classes: usize,
+    /// Makes the outputs the gradient of the summed losses, in place of the logits, and then the losses.
+    pub in_place: bool,
 }
 
 impl Primitive for CrossEntropy {
     fn needs(&self, _: &[Input<'_>]) -> Needs {
-        Needs { checks: Some(Checked::Class), ..Needs::default() }
+        Needs { checks: Some(Checked::Class), updates_input: self.in_place, ..Needs::default() }
     }
 
     fn run(&self, backend: &mut dyn Backend, launch: &Launch<'_>) -> Result<()> {
-        let skip = self.ignored;
-        backend.dispatch(|on| cpu::losses(on, skip, launch), |on| cuda::losses(on, skip, launch))
+        backend.dispatch(|on| cpu::losses(on, self, launch), |on| cuda::losses(on, self, launch))
     }
 }

@@ -10,6 +10,16 @@ pub(crate) fn uniform(
     device: &Device,
 ) -> Result<Parameter> {
     let bound = if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() };
+    within(shape, bound, dtype, device)
+}
+
+/// A weight drawn uniformly from `±bound`.
+pub(crate) fn within(
+    shape: &[usize],
+    bound: f64,
+    dtype: DType,
+    device: &Device,
+) -> Result<Parameter> {
     let [value] = formula!(|u; bound| (2.0 * u - 1.0) * bound)
         .apply(&[&Tensor::rand(shape, dtype, device)?], &[bound.into()])?;
     Parameter::new(value)

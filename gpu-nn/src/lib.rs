@@ -47,6 +47,7 @@ struct Readme;
 mod macros;
 
 mod activation;
+mod attention;
 mod convolution;
 mod dropout;
 mod embedding;
@@ -60,26 +61,28 @@ mod optim;
 mod pooling;
 mod precision;
 mod recurrent;
+mod rotary;
 pub mod safetensors;
 mod sequential;
 
 pub use activation::{Flatten, Gelu, GeluTanh, LeakyRelu, Relu, Sigmoid, Silu, Tanh};
+pub use attention::{MultiheadAttention, MultiheadAttentionBuilder};
 pub use convolution::{Conv1d, Conv2d, ConvBuilder, ConvTranspose1d, ConvTranspose2d};
 pub use dropout::Dropout;
 pub use embedding::{Embedding, EmbeddingBuilder};
 pub use gpu_nn_derive::Module;
 pub use gpu_tensor::Parameter;
-pub use gpu_tensor::fused::{Padding, PerAxis};
+pub use gpu_tensor::fused::{AttentionOptions, Padding, PerAxis};
 pub use linear::{Linear, LinearBuilder};
 pub use loss::{
     BceLoss, BceWithLogitsLoss, CrossEntropyLoss, HuberLoss, KlDivLoss, L1Loss, MseLoss, Reduction,
     binary_cross_entropy, binary_cross_entropy_with_logits, cross_entropy, huber_loss, kl_div,
-    l1_loss, mse_loss,
+    l1_loss, linear_cross_entropy, mse_loss,
 };
 pub use module::{Layer, Mode, Module, Visitor, evaluate};
 pub use norm::{
     BatchNorm, BatchNorm1d, BatchNorm2d, BatchNormBuilder, GroupNorm, GroupNormBuilder, LayerNorm,
-    LayerNormBuilder, RunningStatistics,
+    LayerNormBuilder, RmsNorm, RmsNormBuilder, RunningStatistics,
 };
 pub use optim::{
     Adam, AdamBuilder, AdamW, Group, Optimizer, RmsProp, RmsPropBuilder, Sgd, SgdBuilder,
@@ -90,6 +93,7 @@ pub use pooling::{
     AvgPool2d, MaxPool1d, MaxPool2d,
 };
 pub use recurrent::{CellBuilder, Gru, GruCell, Lstm, LstmCell, LstmState, RecurrentBuilder};
+pub use rotary::Rotary;
 pub use sequential::Sequential;
 
 /// The layers as functions that take their weights.
@@ -106,5 +110,5 @@ pub mod functional {
     pub use crate::recurrent::{
         RecurrentOptions, RecurrentWeights, gru, gru_cell, lstm, lstm_cell,
     };
-    pub use gpu_tensor::fused::{ConvOptions, PoolOptions, linear};
+    pub use gpu_tensor::fused::{ConvOptions, PoolOptions, attention, linear, rms_norm};
 }

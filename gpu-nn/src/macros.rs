@@ -12,16 +12,19 @@ macro_rules! ensure {
 
 /// A `&'static Formula`, traced on first use: `formula!(|x, y; scale| x * y * scale)`.
 macro_rules! formula {
-    (|$($input:ident),+ $(; $($scalar:ident),+)?| $output:expr) => {{
+    (|$($input:ident),+ $(; $($scalar:ident),+)?| [$($output:expr),+]) => {{
         static FORMULA: std::sync::LazyLock<gpu_tensor::Formula> = std::sync::LazyLock::new(|| {
             gpu_tensor::Formula::new(|f| {
                 let [$($input),+] = f.inputs();
                 $(let [$($scalar),+] = f.scalars();)?
-                vec![$output]
+                vec![$($output),+]
             })
         });
         &*FORMULA
     }};
+    (|$($input:ident),+ $(; $($scalar:ident),+)?| $output:expr) => {
+        formula!(|$($input),+ $(; $($scalar),+)?| [$output])
+    };
 }
 
 /// A builder's methods, each of which sets the field of its name.

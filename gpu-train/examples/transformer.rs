@@ -5,8 +5,11 @@
 
 use std::process::ExitCode;
 
-use gpu_nn::functional::gelu;
-use gpu_nn::{AdamW, Dropout, Embedding, LayerNorm, Linear, Module, cross_entropy, evaluate};
+use gpu_nn::functional::{gelu, linear};
+use gpu_nn::{
+    AdamW, AttentionOptions, Dropout, Embedding, Linear, Module, MultiheadAttention, RmsNorm,
+    evaluate, linear_cross_entropy,
+};
 use gpu_tensor::{DType, Device, Result, Tensor};
 use gpu_train::formats::{Text, Vocabulary};
 use gpu_train::{Earlier, Error, Interrupt, Loader, Planner, Sampler, State, Trainer, schedule};
@@ -18,10 +21,9 @@ const LAYERS: usize = 3;
 
 #[derive(Module)]
 struct Block {
-    attention_norm: LayerNorm,
-    query_key_value: Linear,
-    merge: Linear,
-    mlp_norm: LayerNorm,
+    attention_norm: RmsNorm,
+    attention: MultiheadAttention,
+    mlp_norm: RmsNorm,
     up: Linear,
     down: Linear,
     dropout: Dropout,
@@ -30,29 +32,22 @@ struct Block {
 impl Block {
     fn new(device: &Device) -> Result<Self> {
         Ok(Self {
-            attention_norm: LayerNorm::new(&[WIDTH], device)?,
-            query_key_value: Linear::new(WIDTH, 3 * WIDTH, device)?,
-            merge: Linear::new(WIDTH, WIDTH, device)?,
-            mlp_norm: LayerNorm::new(&[WIDTH], device)?,
+            attention_norm: RmsNorm::new(WIDTH, device)?,
+            attention: MultiheadAttention::builder(WIDTH, HEADS)
+                .batch_first(true)
+                .dropout(0.1)
+                .build(device)?,
+            mlp_norm: RmsNorm::new(WIDTH, device)?,
             up: Linear::new(WIDTH, 4 * WIDTH, device)?,
             down: Linear::new(4 * WIDTH, WIDTH, device)?,
             dropout: Dropout::new(0.1)?,
         })
     }
 
-    fn attend(&self, x: &Tensor, is_future: &Tensor) -> Result<Tensor> {
-        let ([batch, steps, _], size) = (x.dims()?, WIDTH / HEADS);
-        let all = self.query_key_value.forward(x)?.reshape(&[batch, steps, 3, HEADS, size])?;
-        let part = |index| all.select(2, index)?.transpose(1, 2);
-        let (query, key, value) = (part(0)?, part(1)?, part(2)?);
-        let scores = (query.matmul(&key.t()?)? / (size as f64).sqrt())?;
-        let shares = scores.masked_fill(is_future, f64::NEG_INFINITY)?.softmax(-1)?;
-        let heads = self.dropout.forward(&shares)?.matmul(&value)?;
-        self.merge.forward(&heads.transpose(1, 2)?.flatten(2, 3)?)
-    }
-
-    fn forward(&self, x: &Tensor, is_future: &Tensor) -> Result<Tensor> {
-        let attended = self.attend(&self.attention_norm.forward(x)?, is_future)?;
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        let own = self.attention_norm.forward(x)?;
+        let attended =
+            self.attention.forward(&own, &own, &own, &AttentionOptions::new().causal(true))?;
         let x = (x + self.dropout.forward(&attended)?)?;
         let hidden = gelu(&self.up.forward(&self.mlp_norm.forward(&x)?)?)?;
         x + self.dropout.forward(&self.down.forward(&hidden)?)?
@@ -64,8 +59,7 @@ struct Transformer {
     tokens: Embedding,
     positions: Embedding,
     blocks: Vec<Block>,
-    norm: LayerNorm,
-    head: Linear,
+    norm: RmsNorm,
 }
 
 impl Transformer {
@@ -77,31 +71,28 @@ impl Transformer {
             weight.assign((weight.tensor() * 0.02)?)?;
         }
         Ok(Self {
-            head: Linear { weight: tokens.weight.clone(), bias: None },
             tokens,
             positions,
             blocks: (0..LAYERS).map(|_| Block::new(device)).collect::<Result<_>>()?,
-            norm: LayerNorm::new(&[WIDTH], device)?,
+            norm: RmsNorm::new(WIDTH, device)?,
         })
     }
 
-    /// From tokens, `[batch, steps]`, to the logits of those that follow them.
+    /// From tokens, `[batch, steps]`, to vectors that are like those of the tokens that follow them.
     fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
-        let (steps, device) = (tokens.size(1)?, tokens.device());
-        let is_future = Tensor::ones(&[steps, steps], DType::Bool, device)?.triu(1)?;
-        let positions = self.positions.forward(&Tensor::arange(steps, device)?)?;
-        let mut x = (self.tokens.forward(tokens)? + positions)?;
-        for block in &self.blocks {
-            x = block.forward(&x, &is_future)?;
-        }
-        self.head.forward(&self.norm.forward(&x)?)
+        let positions =
+            self.positions.forward(&Tensor::arange(tokens.size(1)?, tokens.device())?)?;
+        let x = (self.tokens.forward(tokens)? + positions)?;
+        self.norm.forward(&self.blocks.iter().try_fold(x, |x, block| block.forward(&x))?)
     }
 
     /// Draws the token that follows `tokens`.
     fn sample(&self, tokens: &[i32], device: &Device) -> Result<i32> {
         let recent = &tokens[tokens.len().saturating_sub(CONTEXT)..];
         let recent = Tensor::from_slice(recent, &[1, recent.len()], device)?;
-        let logits = evaluate(self, || self.forward(&recent))?.select(1, -1)?;
+        let logits = evaluate(self, || {
+            linear(&self.forward(&recent)?.select(1, -1)?, &self.tokens.weight.tensor(), None)
+        })?;
         logits.softmax(-1)?.multinomial(1)?.to_dtype(DType::I32)?.item()
     }
 }
@@ -125,8 +116,14 @@ fn train(
         let passages: Vec<_> = starts.iter().map(|&start| &text[start..=start + CONTEXT]).collect();
         let passages =
             Tensor::from_slice(&passages.concat(), &[starts.len(), CONTEXT + 1], device)?;
-        let logits = model.forward(&passages.narrow(1, 0, CONTEXT)?)?;
-        cross_entropy(&logits.flatten(0, 1)?, &passages.narrow(1, 1, CONTEXT)?.flatten(0, 1)?)
+        let (inputs, targets) = (passages.narrow(1, 0, CONTEXT)?, passages.narrow(1, 1, CONTEXT)?);
+        linear_cross_entropy(
+            &model.forward(&inputs)?,
+            &model.tokens.weight.tensor(),
+            None,
+            &targets,
+            None,
+        )
     };
     let starts = 0..text.len().saturating_sub(CONTEXT);
     let mut loader = Loader::new(starts, Sampler::batches_of(batch).shuffle(0))?;

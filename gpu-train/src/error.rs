@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use gpu_nn::safetensors;
 use gpu_tensor::OutOfMemory;
 
 use crate::plan::Advice;
@@ -101,6 +102,18 @@ pub enum Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+/// For a file that is read, such as a published model's.
+impl From<safetensors::Error> for Error {
+    fn from(error: safetensors::Error) -> Self {
+        match error {
+            safetensors::Error::Tensor(error) => error.into(),
+            safetensors::Error::Io { path, error, .. } => Self::data(path, error),
+            safetensors::Error::Invalid { path, reason, .. } => Self::data(path, reason),
+            other => Self::Usage(other.to_string()),
+        }
     }
 }
 

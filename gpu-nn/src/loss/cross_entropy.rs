@@ -20,6 +20,38 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
     CrossEntropyLoss::new().forward(logits, targets)
 }
 
+/// The mean [`cross_entropy`] of `linear(input, weight, bias)`, which never holds all the logits. `input`
+/// is `[..., features]`, and the integer `targets` are `[...]`. Those that are `ignore_index` do not count.
+///
+/// The gradients are computed with the loss, so evaluate under [`no_grad`](gpu_tensor::no_grad).
+#[track_caller]
+pub fn linear_cross_entropy(
+    input: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    targets: &Tensor,
+    ignore_index: Option<i64>,
+) -> Result<Tensor> {
+    let (name, count) = ("linear_cross_entropy", targets.len());
+    let fits = input.shape().split_last().is_some_and(|(_, rows)| rows == targets.shape());
+    ensure!(
+        fits,
+        name,
+        "it takes [..., features] and [...], not {:?} and {:?}",
+        input.shape(),
+        targets.shape()
+    );
+    attribute(Purpose::Activations, name, || {
+        let (rows, targets) =
+            (input.reshape(&[count, input.size(-1)?])?, targets.reshape(&[count])?);
+        let sum = fused::linear_cross_entropy(&rows, weight, bias, &targets, ignore_index)?;
+        match ignore_index {
+            Some(ignored) => sum / targets.to_dtype(DType::I64)?.ne(ignored)?.sum(..)?.maximum(1),
+            None => sum / count.max(1) as f64,
+        }
+    })
+}
+
 fn without_classes(shape: &[usize]) -> Vec<usize> {
     match shape {
         [batch, _, rest @ ..] => [&[*batch], rest].concat(),

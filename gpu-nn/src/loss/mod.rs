@@ -5,7 +5,7 @@ mod elementwise;
 
 use gpu_tensor::{Result, Tensor};
 
-pub use cross_entropy::{CrossEntropyLoss, cross_entropy};
+pub use cross_entropy::{CrossEntropyLoss, cross_entropy, linear_cross_entropy};
 pub use elementwise::*;
 
 /// How a loss combines the losses of single elements.

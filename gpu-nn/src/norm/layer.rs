@@ -36,8 +36,8 @@ pub struct LayerNorm {
     pub weight: Option<Parameter>,
     /// Of the same shape.
     pub bias: Option<Parameter>,
-    shape: Vec<usize>,
-    epsilon: f64,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) epsilon: f64,
 }
 
 impl LayerNorm {

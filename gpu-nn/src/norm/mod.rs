@@ -3,6 +3,7 @@
 mod batch;
 mod group;
 mod layer;
+mod rms;
 
 use gpu_tensor::{DType, Device, Parameter, Result, Tensor};
 
@@ -12,6 +13,7 @@ pub use batch::{
 };
 pub use group::{GroupNorm, GroupNormBuilder, group_norm};
 pub use layer::{LayerNorm, LayerNormBuilder, layer_norm};
+pub use rms::{RmsNorm, RmsNormBuilder};
 
 const DEFAULT_EPSILON: f64 = 1e-5;
 

@@ -33,6 +33,7 @@ pub use load::Load;
 pub use reader::Reader;
 pub use report::{Misshapen, Report};
 pub use writer::Writer;
+pub(crate) use writer::replace;
 
 /// The longest header that is read or written, which is the limit of other implementations too.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -91,11 +92,11 @@ pub enum Error {
 }
 
 impl Error {
-    fn io(path: &Path) -> impl Fn(io::Error) -> Self {
+    pub(crate) fn io(path: &Path) -> impl Fn(io::Error) -> Self {
         move |error| Self::Io { path: path.into(), error }
     }
 
-    fn invalid(path: &Path, reason: String) -> Self {
+    pub(crate) fn invalid(path: &Path, reason: String) -> Self {
         Self::Invalid { path: path.into(), reason }
     }
 }

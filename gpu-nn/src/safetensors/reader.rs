@@ -13,7 +13,7 @@ use super::{Error, Load, MAX_HEADER_BYTES, Result, elements, foreign};
 /// An open file whose header has been checked. Entries are read only when they are asked for.
 #[derive(Debug)]
 pub struct Reader {
-    pub(super) path: PathBuf,
+    pub(crate) path: PathBuf,
     file: File,
     data_start: u64,
     entries: BTreeMap<String, TensorInfo>,
@@ -116,7 +116,7 @@ impl Reader {
         Load::new(self)
     }
 
-    pub(super) fn converted(&self, name: &str, dtype: DType) -> Result<Vec<u8>> {
+    pub(crate) fn converted(&self, name: &str, dtype: DType) -> Result<Vec<u8>> {
         elements::convert(self.bytes(name)?, self.entry(name)?.dtype, dtype)
             .map_err(|why| self.bad_entry(name, why))
     }

@@ -109,7 +109,7 @@ impl Writer {
 }
 
 /// Replaces the file at `path`, or that a link there leads to, with what `write` writes.
-fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
     let failed = Error::io(path);
     let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(&failed)?;
     let old = fs::metadata(&target).ok();

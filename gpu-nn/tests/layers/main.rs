@@ -4,6 +4,7 @@
 #[macro_use]
 mod harness;
 
+mod attention;
 mod dense;
 mod image;
 mod losses;

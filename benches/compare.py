@@ -39,6 +39,7 @@ EVERYDAY = [
     "residual",
     "leapfrog",
 ]
+LANGUAGE = ["gpt2", "llama-1b", "llama-3b", "llama-8b"]
 VARIANTS = {
     "conv": ["eager", "compile", "channels-last"],
     "dynamics": ["eager", "fused", "compile"],
@@ -51,6 +52,8 @@ VARIANTS = {
     **{name: ["eager"] for name in EVERYDAY},
     "tree": [],
     "lora": [],
+    "attention": ["flash", "flash-deterministic", "cudnn"],
+    **{name: ["eager", "compile", "by-hand", "offload"] for name in LANGUAGE},
 }
 # The cases of docs/benchmarks.md, with their precisions.
 HEADLINE = [

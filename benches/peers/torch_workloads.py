@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from torch_language import SIZES, attention, language
 from torch_models import MODELS
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -269,13 +270,15 @@ WORKLOADS: dict[str, tuple[Callable[..., Step], list[str]]] = {
     "wgan": (wgan, ["eager", "graph"]),
     "resnet18": (resnet18, ["eager", "channels-last"]),
     **{name: (partial(everyday, name), ["eager"]) for name in MODELS},
+    "attention": (attention, ["flash", "flash-deterministic", "cudnn"]),
+    **{name: (partial(language, name), ["eager", "compile", "by-hand", "offload"]) for name in SIZES},
 }
 
 
 def wait_for_turn(name: str, variant: str) -> None:
     """Does the slow imports that would otherwise come with the first optimizer or model."""
     importlib.import_module("torch._dynamo")
-    if "compile" in variant:
+    if "compile" in variant or variant in ("by-hand", "offload"):
         importlib.import_module("torch._inductor.compile_fx")
     if name == "resnet18":
         importlib.import_module("torchvision")

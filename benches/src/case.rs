@@ -13,6 +13,8 @@ use crate::workloads::{ALL, Definition, Workload};
 pub(crate) enum Key {
     /// A count of 1 or more.
     Size(&'static str, usize),
+    /// A count, or 0 for none, which is the default.
+    Optional(&'static str),
     /// 0 or 1, and 0 by default.
     Switch(&'static str),
     /// Counts with commas between them.
@@ -21,14 +23,17 @@ pub(crate) enum Key {
 
 impl Key {
     fn name(self) -> &'static str {
-        let (Self::Size(name, _) | Self::Switch(name) | Self::Sizes(name, _)) = self;
+        let (Self::Size(name, _)
+        | Self::Optional(name)
+        | Self::Switch(name)
+        | Self::Sizes(name, _)) = self;
         name
     }
 
     fn default(self) -> Vec<usize> {
         match self {
             Self::Size(_, size) => vec![size],
-            Self::Switch(_) => vec![0],
+            Self::Optional(_) | Self::Switch(_) => vec![0],
             Self::Sizes(_, sizes) => sizes.to_vec(),
         }
     }
@@ -38,6 +43,10 @@ impl Key {
         let size = |text: &str| text.parse().ok().filter(|size| (1..=1 << 30).contains(size));
         let (values, expected) = match self {
             Self::Size(..) => (size(text).map(|size| vec![size]), "a number from 1 to 2^30"),
+            Self::Optional(_) => (
+                size(text).or((text == "0").then_some(0)).map(|size| vec![size]),
+                "a number from 0 to 2^30",
+            ),
             Self::Switch(_) => {
                 (["0", "1"].iter().position(|&digit| digit == text).map(|on| vec![on]), "0 or 1")
             }

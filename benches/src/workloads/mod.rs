@@ -4,6 +4,7 @@ mod conv;
 mod conv_sweep;
 mod dynamics;
 mod everyday;
+mod language;
 mod lstm;
 mod lstm_seq;
 mod oom;
@@ -35,6 +36,11 @@ pub(crate) const ALL: &[Definition] = &[
     everyday::LEAPFROG,
     everyday::TREE,
     everyday::LORA,
+    language::ATTENTION,
+    language::GPT2,
+    language::LLAMA_1B,
+    language::LLAMA_3B,
+    language::LLAMA_8B,
 ];
 
 pub(crate) struct Definition {

@@ -20,7 +20,7 @@ const LEAPFROG: &str = "leapfrog length=60 width=4096";
 const TREE: &str = "tree leaves=24 batch=256 width=16";
 const LORA: &str = "lora layers=4 heads=1 vocabulary=50 batch=2 length=48";
 
-pub const ALL: [&str; 23] = [
+pub const ALL: [&str; 28] = [
     CONV,
     "conv-sweep batch=1 order=4,2 length=50",
     "dynamics n=20",
@@ -44,6 +44,11 @@ pub const ALL: [&str; 23] = [
     LEAPFROG,
     TREE,
     LORA,
+    "attention batch=1 length=40 heads=2 kv_heads=1 size=8",
+    "gpt2 batch=2 length=24 layers=2 width=16 heads=2 inner=32 vocabulary=50",
+    "llama-1b batch=2 length=24 layers=2 width=32 heads=16 inner=32 vocabulary=50",
+    "llama-3b batch=1 length=16 layers=1 width=32 heads=8 inner=32 vocabulary=50",
+    "llama-8b batch=2 length=24 layers=2 width=32 heads=8 inner=32 vocabulary=50 lora=2",
 ];
 
 pub fn cpu() -> DeviceBuilder {

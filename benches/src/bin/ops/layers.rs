@@ -12,7 +12,9 @@ const IMAGES: &[usize] = &[64, 64, 56, 56];
 const SIGNALS: &[usize] = &[32, 64, 8000];
 
 pub fn add_all(rows: &mut Rows) {
-    [dense, norms, pools, convolutions, losses, recurrent].iter().for_each(|family| family(rows));
+    [dense, transformers, norms, pools, convolutions, losses, recurrent]
+        .iter()
+        .for_each(|family| family(rows));
 }
 
 #[rustfmt::skip]
@@ -35,6 +37,20 @@ fn dense(rows: &mut Rows) {
     ] {
         rows.add(&format!("embedding, {case}"), [table, indices], |[x, y]| embedding(y, x, None), "F.embedding(y, x)");
     }
+}
+
+#[rustfmt::skip]
+fn transformers(rows: &mut Rows) {
+    for (case, shape, causal) in [("causal", [8, 12, 1024, 64], true), ("short", [256, 6, 197, 64], false), ("heads of 128", [1, 16, 4096, 128], true)] {
+        let peer = format!("F.scaled_dot_product_attention(x, y, z, is_causal={})", if causal { "True" } else { "False" });
+        let attend = move |[x, y, z]: &[Tensor; 3]| attention(x, y, z, &AttentionOptions::new().causal(causal));
+        rows.add(&format!("attention, {case}"), [real(&shape), real(&shape), real(&shape)], attend, &peer);
+    }
+    rows.add("rms_norm", [real(&[8192, 2048]), real(&[2048])], |[x, y]| rms_norm(x, y, 1e-5), "F.rms_norm(x, y.shape, y, 1e-5)");
+    let operands = [real(&[8192, 64]), real(&[50_257, 64]), uniform(50_257, &[8192])];
+    rows.add("linear_cross_entropy", operands, |[x, y, z]| linear_cross_entropy(x, y, None, z, None), "F.cross_entropy(F.linear(x, y).float(), z)");
+    let operands = [real(SQUARE), real(&[1024, 4096])];
+    rows.add("add_at", operands, |[x, y]| x.clone().add_at(0, 7, y), "x.slice_scatter(x[7:1031] + y, 0, 7, 1031)");
 }
 
 #[rustfmt::skip]

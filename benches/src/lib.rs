@@ -20,6 +20,7 @@ pub use workloads::Workload;
 /// The manual's samples are tested here, since this crate depends on all the others.
 #[cfg(doctest)]
 #[doc = include_str!("../../README.md")]
+#[doc = include_str!("../../docs/language-models.md")]
 #[doc = include_str!("../../docs/memory.md")]
 #[doc = include_str!("../../docs/parallel.md")]
 #[doc = include_str!("../../docs/pytorch.md")]

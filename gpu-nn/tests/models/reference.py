@@ -51,7 +51,8 @@ def record(folder: Path, text: torch.Tensor) -> None:
     model, tokens, targets = load(folder), text[:, :-1].clone(), text[:, 1:].clone()
     targets[0, 1] = -100
     logits = model(tokens).logits
-    loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    # In f32 PyTorch's shares of 50,000 classes do not sum to 1, which costs GPT-2's gradients 2e-3.
+    loss = torch.nn.functional.cross_entropy(logits.double().flatten(0, 1), targets.flatten()).float()
     loss.backward()
     greedy = model.generate(
         text[:1], attention_mask=torch.ones_like(text[:1]), max_new_tokens=GREEDY_TOKENS, do_sample=False

@@ -188,3 +188,34 @@ fn what_does_not_fit_is_refused() -> Result<()> {
     assert!(matches!(beyond, Err(Error::BadData { .. })), "{beyond:?}");
     Ok(())
 }
+
+#[test]
+fn a_cache_is_written_in_place_unless_something_else_holds_it() -> Result<()> {
+    let device = open(Device::cpu());
+    let part = Tensor::from_slice(&[1f32, 2.0], &[2, 1], &device)?.with_grad()?;
+    let first = Tensor::zeros(&[2, 1024], DType::F32, &device)?.add_at(1, 0, &part.detach()?)?;
+    let second = first.add_at(1, 1, &part.detach()?)?;
+    assert!(device.memory().peak_live < 2 * second.len() * 4, "{}", device.memory());
+
+    let third = second.clone().add_at(-1, 1, &part)?;
+    assert_eq!(second.narrow(1, 0, 3)?.to_vec::<f32>()?, [1.0, 1.0, 0.0, 2.0, 2.0, 0.0]);
+    assert_eq!(third.narrow(1, 0, 3)?.to_vec::<f32>()?, [1.0, 2.0, 0.0, 2.0, 4.0, 0.0]);
+    let gradients = third.square()?.sum(..)?.backward()?;
+    assert_eq!(gradients.get(&part).unwrap().to_vec::<f32>()?, [4.0, 8.0]);
+    assert!(matches!(second.add_at(1, 1024, &part), Err(Error::Invalid { .. })));
+    Ok(())
+}
+
+#[test]
+fn autocast_rounds_only_what_a_product_would() -> Result<()> {
+    for (precision, rounded) in [(Precision::Tf32, DType::F32), (Precision::Bf16, DType::Bf16)] {
+        let device = open(Device::cpu().precision(precision));
+        let cast = |dtype| Ok::<_, Error>(Tensor::ones(&[2], dtype, &device)?.autocast()?.dtype());
+        assert_eq!(
+            [cast(DType::F32)?, cast(DType::F64)?, cast(DType::I64)?],
+            [rounded, DType::F64, DType::I64]
+        );
+        assert_eq!(gpu_tensor::full_precision(|| cast(DType::F32))?, DType::F32);
+    }
+    Ok(())
+}

@@ -10,6 +10,7 @@ use crate::safetensors::{Error, Result};
 /// The most that a count can be, so that no arithmetic on counts overflows.
 const MAX_COUNT: u64 = 1 << 24;
 const MAX_FILE_BYTES: u64 = 100_000_000;
+const END_TOKENS: &str = "eos_token_id";
 
 /// A model's `config.json`, as transformers writes it.
 #[derive(Clone, Debug)]
@@ -19,9 +20,18 @@ pub struct Config {
 }
 
 impl Config {
-    /// Reads `config.json` in `folder`.
+    /// Reads `config.json` in `folder`. The tokens that end a text are those of `generation_config.json`,
+    /// if that is there and has any.
     pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
-        Self::from_file(folder.as_ref().join("config.json"))
+        let [own, for_generating] =
+            ["config.json", "generation_config.json"].map(|name| folder.as_ref().join(name));
+        let mut config = Self::from_file(own)?;
+        if for_generating.exists() {
+            let ends = Some(Self::from_file(for_generating)?.end_tokens()?)
+                .filter(|ends| !ends.is_empty());
+            config.settings.extend(ends.map(|ends| (END_TOKENS.into(), ends.into())));
+        }
+        Ok(config)
     }
 
     /// Takes the text of such a file.
@@ -122,10 +132,14 @@ impl Config {
     }
 
     /// The tokens that end a text: one, or a list.
-    pub(super) fn end_tokens(&self) -> Vec<i64> {
-        let listed = self
-            .get("eos_token_id")
-            .map(|given| given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice));
-        listed.into_iter().flatten().filter_map(Value::as_i64).collect()
+    pub(super) fn end_tokens(&self) -> Result<Vec<i64>> {
+        self.setting(END_TOKENS, Some(Vec::new()), "a token or a list of them", |given| {
+            given
+                .as_array()
+                .map_or(std::slice::from_ref(given), Vec::as_slice)
+                .iter()
+                .map(Value::as_i64)
+                .collect()
+        })
     }
 }

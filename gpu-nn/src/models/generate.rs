@@ -40,7 +40,10 @@ impl Sampling {
     /// `logits` is `[vocabulary]`.
     fn choose(&self, logits: &Tensor, generator: &Generator) -> Result<i64> {
         if self.temperature == 0.0 {
-            return logits.argmax(0)?.item();
+            let best = logits.max(0)?;
+            let token = best.eq(&best)?.if_else(logits.argmax(0)?, -1)?.item()?;
+            ensure!(token >= 0, NAME, "the model's logits hold NaN");
+            return Ok(token);
         }
         let (best, tokens) = logits.topk(self.top_k.unwrap_or(usize::MAX).min(logits.len()), 0)?;
         let below_best = (best.to_dtype(gpu_tensor::DType::F64)? - best.narrow(0, 0, 1))?;

@@ -131,7 +131,7 @@ impl Gpt2 {
     fn build(config: &Config, mut weights: Weights) -> safetensors::Result<Self> {
         config.require(&json!({
             "model_type": ["gpt2"], "activation_function": ["gelu_new", "gelu_pytorch_tanh"], "scale_attn_weights": [true],
-            "scale_attn_by_inverse_layer_idx": [false], "add_cross_attention": [false], "pruned_heads": [{}], "quantization_config": [],
+            "scale_attn_by_inverse_layer_idx": [false], "add_cross_attention": [false], "pruned_heads": [{}], "quantization_config": [], "is_causal": [true],
         }))?;
         let (width, heads) =
             (config.count("n_embd", Some(768))?, config.count("n_head", Some(12))?);
@@ -169,7 +169,7 @@ impl Gpt2 {
                 mode: Mode::default(),
             })
         };
-        let tokens = weights.take("transformer.wte.weight", &table, Start::Normal)?;
+        let [tokens, head] = weights.take_tables("transformer.wte.weight", &table, is_tied)?;
         let model = Self {
             positions: weights.take(
                 "transformer.wpe.weight",
@@ -181,19 +181,13 @@ impl Gpt2 {
                 .map(|number| block(&mut weights, number))
                 .collect::<Result<_, _>>()?,
             norm: norm(&mut weights, "transformer.ln_f")?,
-            head: if is_tied {
-                tokens.clone()
-            } else {
-                weights.take("lm_head.weight", &table, Start::Normal)?
-            },
+            head,
             tokens,
-            end_tokens: config.end_tokens(),
+            end_tokens: config.end_tokens()?,
         };
-        // Older files hold the causal mask, and some the tied head.
+        // Older files hold the causal mask.
         weights.finish(|name| {
-            [".attn.bias", ".attn.masked_bias", "lm_head.weight"]
-                .iter()
-                .any(|end| name.ends_with(end))
+            [".attn.bias", ".attn.masked_bias"].iter().any(|end| name.ends_with(end))
         })?;
         Ok(model)
     }

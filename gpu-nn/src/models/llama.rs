@@ -151,11 +151,10 @@ struct Rotation {
 impl Rotation {
     fn new(config: &Config, head_size: usize) -> safetensors::Result<Self> {
         // transformers 5 has one section where 4 had two settings.
-        let section = config.section(if config.get("rope_scaling").is_some() {
-            "rope_scaling"
-        } else {
-            "rope_parameters"
-        })?;
+        let mut section = config.section("rope_scaling")?;
+        if section.entries().next().is_none() {
+            section = config.section("rope_parameters")?;
+        }
         let kinds = json!(["default", "linear", "llama3"]);
         section.require(
             &json!({ "rope_type": kinds, "type": kinds, "partial_rotary_factor": [1, 1.0] }),
@@ -169,8 +168,10 @@ impl Rotation {
             section.positive("rope_theta", Some(config.positive("rope_theta", Some(1e4))?))?;
         let factor = if kind == "default" { 1.0 } else { section.positive("factor", None)? };
         let frequency = |name| -> safetensors::Result<_> {
-            Ok(TAU * section.positive(name, None)?
-                / section.positive("original_max_position_embeddings", None)?)
+            let original = "original_max_position_embeddings";
+            let length = if config.get(original).is_some() { config } else { &section }
+                .positive(original, None)?;
+            Ok(TAU * section.positive(name, None)? / length)
         };
         let fade = if kind == "llama3" {
             Some([frequency("low_freq_factor")?, frequency("high_freq_factor")?])
@@ -215,7 +216,7 @@ impl Llama {
         let layers = config.count("num_hidden_layers", None)?;
         config.require(&json!({
             "hidden_act": ["silu"], "use_sliding_window": [false], "partial_rotary_factor": [1, 1.0], "rope_interleaved": [false],
-            "quantization_config": [],
+            "quantization_config": [], "is_causal": [true],
         }))?;
         let mut kinds =
             config.get("layer_types").and_then(|kinds| kinds.as_array()).into_iter().flatten();
@@ -223,6 +224,9 @@ impl Llama {
             return Err(config.invalid(format!("{kind} in layer_types is not implemented")));
         }
         let [is_qwen2, is_qwen3] = ["qwen2", "qwen3"].map(|kind| config.model_type() == Some(kind));
+        if !is_qwen2 && !is_qwen3 {
+            config.require(&json!({ "sliding_window": [] }))?;
+        }
         let (width, inner) =
             (config.count("hidden_size", None)?, config.count("intermediate_size", None)?);
         let heads = config.count("num_attention_heads", None)?;
@@ -295,23 +299,19 @@ impl Llama {
             let post_attention_layernorm = norm(weights, &path("post_attention_layernorm"), width)?;
             Ok(Block { input_layernorm, self_attn, post_attention_layernorm, mlp })
         };
-        let tokens = weights.take("model.embed_tokens.weight", &table, Start::Normal)?;
+        let [tokens, head] = weights.take_tables("model.embed_tokens.weight", &table, is_tied)?;
         let model = Self {
             blocks: (0..layers)
                 .map(|number| block(&mut weights, number))
                 .collect::<Result<_, _>>()?,
             norm: norm(&mut weights, "model.norm", width)?,
-            head: if is_tied {
-                tokens.clone()
-            } else {
-                weights.take("lm_head.weight", &table, Start::Normal)?
-            },
+            head,
             tokens,
             rotation,
-            end_tokens: config.end_tokens(),
+            end_tokens: config.end_tokens()?,
         };
-        // Older files hold the frequencies, and some the tied head.
-        weights.finish(|name| name.ends_with("rotary_emb.inv_freq") || name == "lm_head.weight")?;
+        // Older files hold the frequencies.
+        weights.finish(|name| name.ends_with("rotary_emb.inv_freq"))?;
         Ok(model)
     }
 }

@@ -20,6 +20,8 @@ const PREFIX: &str = "base_model.model";
 
 /// The adapters of a model's projections. Its parameters are all that is trained, so give an optimizer
 /// only those, and the frozen weights get no state. They are `f32`, or `f64` if the model is.
+///
+/// Their dropout follows the model's mode, and not that of this handle.
 #[derive(Clone, Debug)]
 pub struct Lora {
     options: LoraBuilder,
@@ -34,8 +36,8 @@ impl Lora {
         LoraBuilder { rank, alpha: 2.0 * rank as f64, dropout: 0.0, targets: Vec::new() }
     }
 
-    /// Gives `model` the adapters that PEFT or [`Lora::save`] wrote to `folder`, in evaluation mode,
-    /// and freezes the rest. On an error it is as it was.
+    /// Gives `model` the adapters that PEFT or [`Lora::save`] wrote to `folder`, freezes the rest,
+    /// and puts it in evaluation mode. On an error it is as it was.
     pub fn load(
         folder: impl AsRef<Path>,
         model: &mut (impl LanguageModel + ?Sized),
@@ -45,7 +47,7 @@ impl Lora {
         config.require(&json!({
             "peft_type": ["LORA"], "bias": ["none"], "lora_bias": [false], "use_dora": [false], "use_rslora": [false],
             "use_qalora": [false], "rank_pattern": [{}], "alpha_pattern": [{}], "modules_to_save": [[]],
-            "init_lora_weights": [true, false, "gaussian"], "layer_replication": [], "alora_invocation_tokens": [],
+            "init_lora_weights": [true, false, "gaussian", "orthogonal"], "layer_replication": [], "alora_invocation_tokens": [],
         }))?;
         let (rank, alpha) =
             (config.count("r", Some(8))?, config.positive("lora_alpha", Some(8.0))?);
@@ -66,7 +68,7 @@ impl Lora {
         }
         weights.finish(|_| false)?;
         let lora = Self::attach(options, adapters, model)?;
-        lora.set_training(false);
+        model.set_training(false);
         Ok(lora)
     }
 
@@ -108,19 +110,15 @@ impl Lora {
         safetensors::replace(path, |file| writeln!(file, "{config:#}").map_err(Error::io(path)))
     }
 
-    /// Adds the adapters into the weights of `model`, which stay frozen, and removes them. It takes one
-    /// projection at a time, so after an error the model still computes the same, and it can be repeated.
+    /// Replaces each adapted weight of `model` by a frozen one that includes its adapter. A clone of the
+    /// model keeps its own. It takes one projection at a time, so after an error the model still
+    /// computes the same, and it can be repeated.
     #[track_caller]
-    pub fn merge(&self, model: &mut (impl LanguageModel + ?Sized)) -> Result<()> {
-        let is_own = |projection: &Projection| {
-            projection.adapter.as_ref().is_none_or(|its| {
-                self.adapters.iter().any(|(_, own)| own.up.weight == its.up.weight)
-            })
-        };
+    pub fn merge(model: &mut (impl LanguageModel + ?Sized)) -> Result<()> {
         ensure!(
-            model.projections().iter().all(|it| is_own(it)),
+            model.projections().iter().any(|it| it.adapter.is_some()),
             NAME,
-            "the model has other adapters than these"
+            "the model has no adapters"
         );
         attribute(Purpose::Parameters, "Lora::merge", || {
             model.projections().into_iter().try_for_each(Projection::merge)

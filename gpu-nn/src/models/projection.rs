@@ -66,8 +66,11 @@ impl Projection {
             up.weight.tensor().detach()?.matmul(&down.weight.tensor().detach()?)
         })?;
         let change = if self.is_transposed { change.t()? } else { change };
-        self.weight.assign((self.weight.tensor() + change * *scale)?)?;
-        self.adapter = None;
+        let merged = Parameter::new(
+            (self.weight.tensor() + change * *scale)?.to_dtype(self.weight.dtype())?,
+        )?;
+        merged.set_frozen(true);
+        (self.weight, self.adapter) = (merged, None);
         Ok(())
     }
 }

@@ -10,6 +10,7 @@ use crate::safetensors::{Error, Reader, Result};
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const HEAD: &str = "lm_head.weight";
 
 /// How a new weight starts.
 #[derive(Clone, Copy)]
@@ -121,6 +122,30 @@ impl Weights {
         })
     }
 
+    /// The table of tokens called `name`, and the head. Files of a model that ties them may hold either
+    /// or both. If they differ, they are not tied, as in transformers.
+    #[track_caller]
+    pub fn take_tables(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        mut are_tied: bool,
+    ) -> Result<[Parameter; 2]> {
+        let name = if are_tied && !self.has(name) && self.has(HEAD) { HEAD } else { name };
+        if let Source::Files(files) = &mut self.source
+            && are_tied
+            && name != HEAD
+            && files.left.contains_key(HEAD)
+        {
+            are_tied =
+                files.read(name, shape, self.dtype)? == files.read(HEAD, shape, self.dtype)?;
+            files.left.retain(|entry, _| !are_tied || entry != HEAD);
+        }
+        let tokens = self.take(name, shape, Start::Normal)?;
+        let head = if are_tied { tokens.clone() } else { self.take(HEAD, shape, Start::Normal)? };
+        Ok([tokens, head])
+    }
+
     /// An entry that is left over belongs to something that is not implemented, unless it is `needless`.
     pub fn finish(self, needless: impl Fn(&str) -> bool) -> Result<()> {
         let Source::Files(Files { path, left, .. }) = self.source else { return Ok(()) };
@@ -142,10 +167,15 @@ impl Files {
     }
 
     fn take(&mut self, name: &str, shape: &[usize], dtype: DType) -> Result<Vec<u8>> {
+        let bytes = self.read(name, shape, dtype)?;
+        self.find(name).and_then(|(entry, _)| self.left.remove(entry));
+        Ok(bytes)
+    }
+
+    fn read(&self, name: &str, shape: &[usize], dtype: DType) -> Result<Vec<u8>> {
         let (entry, file) = self
             .find(name)
             .ok_or_else(|| Error::invalid(&self.path, format!("the entry {name:?} is missing")))?;
-        self.left.remove(entry);
         let (reader, given) = (&self.readers[file], self.readers[file].shape(entry)?);
         if given != shape {
             return Err(Error::invalid(

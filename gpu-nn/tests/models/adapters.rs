@@ -28,17 +28,33 @@ fn tuned(folder: &Path, model: &mut dyn LanguageModel) -> Result<(Lora, Tensor)>
 
 #[test]
 fn pefts_adapters_give_its_logits_merged_or_not() -> Result<()> {
-    for (folder, device) in ["gpt2", "qwen2"].map(|name| (fixture(name), cpu())) {
+    for (name, folder, device) in ["gpt2", "qwen2"].map(|name| (name, fixture(name), cpu())) {
         let (mut model, tokens) =
             (load(&folder, DType::F32, &device)?, reference(&folder, "tokens", &device)?);
         let (count, expected) =
             (model.parameters().len(), reference(&folder.join("adapter"), "logits", &device)?);
-        let lora = Lora::load(folder.join("adapter"), &mut *model)?;
+        let dropping = r#"{"lora_dropout": 0.3}"#;
+        Lora::load(
+            edited(&format!("{name}/adapter"), "adapter_config.json", dropping),
+            &mut *model,
+        )?;
         assert!(error(&model.forward(&tokens)?, &expected)? < 1e-5);
-        lora.merge(&mut *model)?;
+        Lora::merge(&mut *model)?;
         assert!(error(&model.forward(&tokens)?, &expected)? < 1e-5);
         assert_eq!(model.parameters().len(), count);
     }
+    Ok(())
+}
+
+#[test]
+fn merging_a_clone_leaves_the_original_alone() -> Result<()> {
+    let (folder, device) = (fixture("qwen2"), cpu());
+    let mut model = gpu_nn::models::Llama::load(&folder, DType::F32, &device)?;
+    assert!(Lora::merge(&mut model).unwrap_err().to_string().contains("has no adapters"));
+    Lora::load(folder.join("adapter"), &mut model)?;
+    let (mut merged, tokens) = (model.clone(), reference(&folder, "tokens", &device)?);
+    Lora::merge(&mut merged)?;
+    assert!(error(&model.forward(&tokens)?, &merged.forward(&tokens)?)? < 1e-5);
     Ok(())
 }
 

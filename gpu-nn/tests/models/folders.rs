@@ -56,6 +56,9 @@ fn a_setting_that_is_wrong_or_not_implemented_is_refused_by_name() {
             r#"{"layer_types": ["sliding_attention"]}"#,
             r#""sliding_attention" in layer_types"#,
         ),
+        ("llama3", r#"{"sliding_window": 4}"#, "sliding_window = 4"),
+        ("llama3", r#"{"is_causal": false}"#, "is_causal = false"),
+        ("llama3", r#"{"eos_token_id": "2"}"#, "eos_token_id must be a token"),
         ("qwen3", r#"{"hidden_size": -1}"#, "hidden_size must be a whole number"),
         ("qwen3", r#"{"vocab_size": 41}"#, "is [40, 16], but the config needs [41, 16]"),
     ] {
@@ -98,5 +101,37 @@ fn a_saved_model_loads_again_with_no_second_copy_and_no_random_draw() -> Result<
         safetensors::save(&*model, folder.path().join("model.safetensors"))?;
         assert_matches_transformers(folder.path(), &device, 1e-4)?;
     }
+    Ok(())
+}
+
+#[test]
+fn settings_are_weighed_as_transformers_does() -> Result<()> {
+    for (name, settings) in
+        [("qwen3", r#"{"tie_word_embeddings": true}"#), ("llama3", r#"{"rope_scaling": {}}"#)]
+    {
+        assert_matches_transformers(edited(name, "config.json", settings).path(), &cpu(), 1e-4)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn generation_stops_at_the_folders_end_token_and_at_nan() -> Result<()> {
+    let (folder, device) = (edited("qwen3", "config.json", "{}"), cpu());
+    let [prompt, greedy] = ["prompt", "greedy"].map(|name| {
+        crate::reference(folder.path(), name, &device).unwrap().to_vec::<i64>().unwrap()
+    });
+    fs::write(
+        folder.path().join("generation_config.json"),
+        format!(r#"{{"eos_token_id": [{}]}}"#, greedy[0]),
+    )
+    .unwrap();
+    let model = load(folder.path(), DType::F32, &device)?;
+    let generate = || {
+        model.generate(&prompt, gpu_nn::models::Sampling::new(9))?.collect::<Result<Vec<_>, _>>()
+    };
+    assert_eq!(generate()?, greedy[..1]);
+    let weight = &model.parameters()[1];
+    weight.assign(weight.tensor().full_like(f64::NAN)?)?;
+    assert!(generate().unwrap_err().to_string().contains("logits hold NaN"));
     Ok(())
 }

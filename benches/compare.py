@@ -7,9 +7,10 @@
 
 A case is NAME[:VARIANTS[:KEYS]]. VARIANTS are PyTorch's: all of them if empty, or `none`.
 KEYS go to both sides, except those that only `workloads` has: literal=1, channels_last=1,
-budget=SIZE, no-recompute, no-fusion and no-replay.
+budget=SIZE, host-budget=SIZE, no-recompute, no-fusion and no-replay.
 
-Exit status: 0 if every run finished, nothing leaked and every dry run gave the GPU's peak; else 1.
+Exit status: 0 if every run finished, nothing leaked and every dry run gave the GPU's peaks and
+transfers; else 1.
 """
 
 import argparse
@@ -65,7 +66,8 @@ HEADLINE = [
     ("dynamics", "f32"),
     ("resnet18::channels_last=1", "tf32,bf16"),
 ]
-OUR_FLAGS = {"budget", "no-recompute", "no-fusion", "no-replay"}
+OUR_FLAGS = {"budget", "host-budget", "no-recompute", "no-fusion", "no-replay"}
+FORETOLD = ["peak_live_bytes", "peak_host_bytes", "uploaded_bytes", "downloaded_bytes"]
 OUR_KEYS = {"literal", "channels_last"}
 COLUMNS = [
     "Workload",
@@ -226,14 +228,17 @@ class Table:
             notes = [f"{ours['launches']:,} launches", f"checksum {ours['checksum']}"]
             if ours["recomputed_ops"]:
                 notes.append(f"{ours['recomputed_ops']:,} ops recomputed")
+            if ours["peak_host_bytes"]:
+                host, up, down = (f"{ours[key] / MIB:,.0f}" for key in FORETOLD[1:])
+                notes.append(f"{host} MiB on the host, {up} up and {down} down")
             if "depths" in ours:
                 notes.append(f"failed at layer {sorted(set(ours['depths']))}")
             if ours["leaked_bytes"]:
                 faults.append(f"LEAKED {ours['leaked_bytes']:,} bytes")
             if dry_run and "error" in dry_run:
                 faults.append(f"DRY RUN FAILED: {dry_run['error']}")
-            elif dry_run and (excess := dry_run["peak_live_bytes"] - ours["peak_live_bytes"]):
-                faults.append(f"DRY RUN OFF by {excess:+,} bytes")
+            elif dry_run and (wrong := [key for key in FORETOLD if dry_run[key] != ours[key]]):
+                faults += [f"DRY RUN OFF by {dry_run[k] - ours[k]:+,} in {k}" for k in wrong]
             elif dry_run:
                 notes.append("dry run exact")
         self.all_well &= not faults

@@ -29,12 +29,12 @@ generate driver cuda.h "
     cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString
     cuDeviceGet cuDeviceGetCount cuDeviceGetName cuDeviceGetAttribute
     cuDevicePrimaryCtxRetain cuCtxSetCurrent cuCtxSynchronize
-    cuStreamCreate cuStreamDestroy cuStreamQuery cuStreamSynchronize
+    cuStreamCreate cuStreamDestroy cuStreamQuery cuStreamSynchronize cuStreamWaitEvent
     cuStreamBeginCapture cuStreamEndCapture
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
     cuEventCreate cuEventDestroy cuEventRecord cuEventSynchronize cuEventElapsedTime
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
-    cuMemGetInfo cuMemAlloc cuMemFree cuMemAllocAsync cuMemFreeAsync
+    cuMemGetInfo cuMemAlloc cuMemFree cuMemAllocAsync cuMemFreeAsync cuMemHostRegister cuMemHostUnregister
     cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemcpyDtoDAsync cuMemsetD8Async cuPointerGetAttributes
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree
     cuMemCreate cuMemRelease cuMemMap cuMemUnmap cuMemSetAccess" \

@@ -26,12 +26,18 @@ pub struct Report {
     pub peak_live_bytes: usize,
     /// Over the whole run.
     pub peak_reserved_bytes: usize,
+    /// The most that was within the host budget at once.
+    pub peak_host_bytes: usize,
     /// After each timed step.
     pub live_bytes_by_step: Vec<usize>,
-    /// What is live once all but the device is dropped, less the device's workspace.
+    /// What is live once all but the device is dropped, on the device or the host, less the workspace.
     pub leaked_bytes: usize,
-    /// Moved by the arena, per timed step. These four are rounded up.
+    /// Moved by the arena, per timed step. These counts are rounded up.
     pub moved_bytes: u64,
+    /// From within the host budget to the device, per timed step.
+    pub uploaded_bytes: u64,
+    /// The other way.
+    pub downloaded_bytes: u64,
     /// Per timed step.
     pub recomputed_ops: u64,
     /// Per timed step.
@@ -89,6 +95,7 @@ impl Case {
         let checksum = has_values.then(|| checksum(workload.results())).transpose()?;
         let depths = workload.depths().map(|depths| depths[untimed..].to_vec());
         drop(workload);
+        let left = device.memory();
         let per_step = |after: u64, before: u64| (after - before).div_ceil(steps as u64);
         Ok(Report {
             first_step_ms: times[0],
@@ -97,7 +104,10 @@ impl Case {
             peak_live_bytes: memory.peak_live,
             peak_reserved_bytes: memory.peak_reserved,
             live_bytes_by_step,
-            leaked_bytes: device.memory().live - memory.workspace,
+            leaked_bytes: left.live - left.workspace + left.host.map_or(0, |host| host.live),
+            peak_host_bytes: memory.host.map_or(0, |host| host.peak_live),
+            uploaded_bytes: per_step(after.uploaded_bytes, before.uploaded_bytes),
+            downloaded_bytes: per_step(after.downloaded_bytes, before.downloaded_bytes),
             moved_bytes: per_step(after.moved_bytes, before.moved_bytes),
             recomputed_ops: per_step(after.recomputed_ops, before.recomputed_ops),
             evictions: per_step(after.evictions, before.evictions),

@@ -16,9 +16,18 @@ pub struct Event {
 impl Event {
     /// Creates an event on the context's card.
     pub fn new(context: &Context) -> Result<Self> {
+        Self::with_flags(context, cu::CU_EVENT_DEFAULT)
+    }
+
+    /// Creates one that only orders streams, which costs less.
+    pub fn untimed(context: &Context) -> Result<Self> {
+        Self::with_flags(context, cu::CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn with_flags(context: &Context, flags: cu::CUevent_flags) -> Result<Self> {
         let mut raw = null_mut();
         // SAFETY: the result goes to a local.
-        unsafe { call!(context.enter()?, cuEventCreate(&mut raw, cu::CU_EVENT_DEFAULT.0)) }?;
+        unsafe { call!(context.enter()?, cuEventCreate(&mut raw, flags.0)) }?;
         Ok(Self { context: context.clone(), raw: Shared(raw) })
     }
 
@@ -27,6 +36,12 @@ impl Event {
         self.context.require_same("the stream", stream.context())?;
         // SAFETY: both are alive.
         unsafe { call!(stream.enter()?, cuEventRecord(self.raw.0, stream.raw())) }
+    }
+
+    /// Makes the later work of `stream` wait for the latest recording so far, if there is one.
+    pub fn hold_back(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { call!(stream.enter()?, cuStreamWaitEvent(stream.raw(), self.raw.0, 0)) }
     }
 
     /// Waits until the stream has reached the event.

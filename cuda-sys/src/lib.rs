@@ -36,6 +36,7 @@ mod library;
 mod module;
 pub mod nccl;
 pub mod nvrtc;
+mod page_locked;
 mod search;
 #[cfg(feature = "stand-in")]
 #[doc(hidden)]
@@ -58,6 +59,7 @@ pub use error::{Error, Result};
 pub use event::Event;
 pub use graph::Graph;
 pub use module::{Function, Module};
+pub use page_locked::PageLocked;
 pub use stream::{LaunchConfig, Stream};
 
 /// An address in device memory.

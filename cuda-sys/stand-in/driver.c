@@ -158,6 +158,7 @@ int cuDeviceGetAttribute(int *out, int attribute, int device) {
     case 16: *out = 4; return OK;                 // multiprocessors
     case 75: *out = card_arch() / 10; return OK;  // compute capability, major
     case 76: *out = card_arch() % 10; return OK;  // and minor
+    case 91: *out = !is_wsl; return OK;           // host memory has its own address on the card
     case 102: *out = setting("STAND_IN_VIRTUAL_MEMORY", 1); return OK;
     default: return INVALID_VALUE;
     }
@@ -190,6 +191,7 @@ UNSUPPORTED(cuGraphExecDestroy)
 
 int cuEventCreate(Object **out, unsigned flags) { ENTER_ON(current); (void)flags; *out = create(HANDLE, NULL, 0); return OK; }
 int cuEventDestroy_v2(Object *event) { ENTER_ON(event->card); return release(event); }
+int cuStreamWaitEvent(Object *stream, Object *event, unsigned flags) { ENTER_ON(stream->card); return event && !flags ? OK : INVALID_VALUE; }
 int cuEventSynchronize(Object *event) { ENTER_ON(event->card); return OK; }
 
 int cuEventRecord(Object *event, Object *stream) {
@@ -297,6 +299,25 @@ int cuMemHostAlloc(char **out, size_t bytes, unsigned flags) {
     return OK;
 }
 
+int cuMemHostRegister_v2(char *address, size_t bytes, unsigned flags) {
+    ENTER_ON(current);
+    REQUIRE(flags == 2 && bytes && !find(PAGE_LOCKED, address, bytes), INVALID_VALUE);
+    create(PAGE_LOCKED, address, bytes);
+    return OK;
+}
+
+int cuMemHostUnregister(char *address) {
+    ENTER_ON(current);
+    Object *lock = find(PAGE_LOCKED, address, 1);
+    return lock && lock->address == address ? release(lock) : INVALID_VALUE;
+}
+
+// A copy's host side is all ordinary memory, or all within one lock.
+static bool is_uniform(const char *address, size_t bytes) {
+    Object *lock = find(PAGE_LOCKED, address, bytes);
+    return !lock || (lock->address <= address && address + bytes <= lock->address + lock->bytes);
+}
+
 // It knows one attribute: the type of host memory, which is 1 if that is page-locked.
 int cuPointerGetAttributes(unsigned count, int *attributes, unsigned **results, const char *address) {
     ENTER_ON(current);
@@ -307,13 +328,14 @@ int cuPointerGetAttributes(unsigned count, int *attributes, unsigned **results, 
 
 int cuMemcpyHtoDAsync_v2(char *to, const char *from, size_t bytes, Object *stream) {
     ENTER_ON(stream->card);
+    REQUIRE(is_uniform(from, bytes), INVALID_VALUE);
     if (find(PAGE_LOCKED, from, 1) && backed(to, bytes)) return current->queued = (Copy){to, from, bytes}, OK;
     return copy(to, from, bytes, backed(to, bytes));
 }
 
 int cuMemcpyDtoHAsync_v2(char *to, const char *from, size_t bytes, Object *stream) {
     ENTER_ON(stream->card);
-    return copy(to, from, bytes, backed(from, bytes));
+    return copy(to, from, bytes, backed(from, bytes) && is_uniform(to, bytes));
 }
 
 int cuMemcpyDtoDAsync_v2(char *to, const char *from, size_t bytes, Object *stream) {

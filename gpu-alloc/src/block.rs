@@ -67,6 +67,11 @@ impl Block {
         Pin { arena: self.arena.clone(), id: self.id, address }
     }
 
+    /// Whether it has a [`Pin`], and so would keep its bytes if it were dropped.
+    pub fn is_pinned(&self) -> bool {
+        self.arena.with(|heap| heap.is_pinned(self.id))
+    }
+
     /// Copies `bytes` into the block at `offset`. On a GPU this waits for the stream.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         self.check_range(offset, bytes.len())?;

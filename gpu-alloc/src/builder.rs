@@ -63,6 +63,14 @@ impl Builder {
         self.open(&format!("cuda:{}", stream.context().ordinal()), backing::Cuda::new(stream)?)
     }
 
+    /// Opens an arena of host memory that the stream's card can use in place, and that is
+    /// [locked](cuda_sys::PageLocked) as it is needed. The arena waits for `stream` before it moves,
+    /// reads or writes a block, so all other work on its blocks must have ended by then.
+    #[cfg(feature = "cuda")]
+    pub fn page_locked(self, stream: &cuda_sys::Stream) -> Result<Arena> {
+        self.open("host", backing::PageLocked::new(stream)?)
+    }
+
     fn open(self, kind: &str, backing: impl Backing + 'static) -> Result<Arena> {
         let name = self.name.unwrap_or_else(|| kind.to_owned());
         let (budget, log) = (self.budget.map(|budget| budget.0), EventLog::new(self.event_log));

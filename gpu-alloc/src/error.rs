@@ -130,6 +130,8 @@ pub enum Cause {
     OtherProcesses,
     /// [`fail_allocation`](crate::Arena::fail_allocation) asked for this failure.
     Injected,
+    /// They fit, but the system refused to lock more of the host's memory in place.
+    LockRefused,
 }
 
 /// A refused request, with who held the memory at the time.
@@ -161,6 +163,8 @@ pub struct OutOfMemory {
     pub cause: Cause,
     /// A remark from the layer above, printed after the totals.
     pub note: Option<String>,
+    /// What that layer suggests, printed last.
+    pub advice: Option<String>,
 }
 
 impl std::error::Error for OutOfMemory {}
@@ -188,7 +192,9 @@ impl fmt::Display for OutOfMemory {
                 "\n  no more memory can be had for now: other processes, or other parts of this one, hold it"
             }
             Cause::Injected => "\n  this failure was injected with `fail_allocation`",
+            Cause::LockRefused => "\n  the system refused to lock more memory in place: see `ulimit -l`",
         })?;
-        HolderTable(&self.holders).fmt(f)
+        HolderTable(&self.holders).fmt(f)?;
+        self.advice.iter().try_for_each(|advice| write!(f, "\n  {advice}"))
     }
 }

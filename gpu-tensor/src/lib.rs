@@ -42,7 +42,8 @@ pub use base::{
 };
 pub use cuda_sys::{LaunchConfig, Stream};
 pub use device::{
-    Activity, Device, DeviceBuilder, Generator, GeneratorState, Memory, ParseDeviceError,
+    Activity, Device, DeviceBuilder, Generator, GeneratorState, HostMemory, Memory,
+    ParseDeviceError,
 };
 pub use formula::{Expr, Formula, FormulaBuilder};
 pub use gpu_alloc::{ByteSize, Cause, Event, Holder, OutOfMemory, ParseSizeError, Purpose, Tag};

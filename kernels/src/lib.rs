@@ -60,3 +60,5 @@ pub const NARROW_CONV_WEIGHT: &str = concat!(
     include_str!("narrow_conv.cuh"),
     include_str!("narrow_conv_weight.cu")
 );
+/// Keeping a stream busy, for tests.
+pub const SPIN: &str = include_str!("spin.cu");

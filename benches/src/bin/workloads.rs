@@ -30,6 +30,10 @@ struct Arguments {
     #[arg(long, value_name = "SIZE")]
     budget: Option<ByteSize>,
 
+    /// The most host memory for what does not fit the device
+    #[arg(long, value_name = "SIZE")]
+    host_budget: Option<ByteSize>,
+
     /// The arithmetic of matrix products and convolutions: f32, tf32 or bf16
     #[arg(long, default_value = "f32")]
     precision: Precision,
@@ -93,6 +97,7 @@ fn run(arguments: Arguments, started: Instant) -> Result<Output> {
         .recompute(!arguments.no_recompute)
         .fusion(!arguments.no_fusion)
         .replay(!arguments.no_replay)
+        .host_budget(arguments.host_budget.unwrap_or_default())
         .precision(arguments.precision);
     if let Some(budget) = arguments.budget {
         builder = builder.budget(budget);

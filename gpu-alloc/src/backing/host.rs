@@ -22,6 +22,16 @@ impl Range {
         unsafe { map_inaccessible(ptr::null_mut(), len, 0) }.map(|start| Self { start, len })
     }
 
+    /// The same, from a multiple of `alignment`.
+    #[cfg(feature = "cuda")]
+    fn reserve_aligned(len: usize, alignment: usize) -> io::Result<Self> {
+        let mut range = Self::reserve(len + alignment)?;
+        let skipped = range.start.addr().next_multiple_of(alignment) - range.start.addr();
+        drop(Self { start: range.start, len: skipped });
+        (range.start, range.len) = (range.start.wrapping_add(skipped), range.len - skipped);
+        Ok(range)
+    }
+
     /// Makes the first `bytes` accessible, if the system will promise the memory.
     fn open(&self, bytes: usize) -> bool {
         let (start, access) = (self.start.cast(), libc::PROT_READ | libc::PROT_WRITE);
@@ -80,6 +90,15 @@ impl Host {
         let ahead = if address_space_is_limited() { PAGE } else { MOST_AHEAD };
         let range = Range::reserve(ahead.min(supply.total.next_multiple_of(PAGE)))
             .or_else(|_| Range::reserve(PAGE))
+            .map_err(system_error("reserve address space for an arena"))?;
+        Ok(Self { range, reserved: 0, supply })
+    }
+
+    /// Reserves addresses for all of the machine's memory, from a multiple of `alignment`.
+    #[cfg(feature = "cuda")]
+    pub fn aligned(alignment: usize) -> Result<Self> {
+        let supply = machine::supply();
+        let range = Range::reserve_aligned(supply.total.next_multiple_of(PAGE), alignment)
             .map_err(system_error("reserve address space for an arena"))?;
         Ok(Self { range, reserved: 0, supply })
     }

@@ -5,9 +5,11 @@ mod cuda;
 mod dry_run;
 mod host;
 mod machine;
+#[cfg(feature = "cuda")]
+mod page_locked;
 
 #[cfg(feature = "cuda")]
-pub use cuda::Cuda;
+pub use {cuda::Cuda, page_locked::PageLocked};
 pub use {dry_run::DryRun, host::Host};
 
 use crate::{Cause, Result};

@@ -155,6 +155,7 @@ impl Heap {
                 holders: self.holders(),
                 cause,
                 note: None,
+                advice: None,
             })),
         }
     }
@@ -207,6 +208,10 @@ impl Heap {
     pub fn pin(&mut self, id: Id) {
         self.layout.pin(id);
         self.pins += 1;
+    }
+
+    pub fn is_pinned(&self, id: Id) -> bool {
+        self.layout.is_pinned(id)
     }
 
     pub fn unpin(&mut self, id: Id) {

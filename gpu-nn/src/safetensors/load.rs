@@ -76,8 +76,9 @@ impl<'a> Load<'a> {
         Self { rename: Box::new(rename), ..self }
     }
 
-    /// Sets the parameters, all of them or none. So that a failed read changes nothing, the host
-    /// holds the new values until the last has been read.
+    /// Sets the parameters, all of them or none. The host holds one entry at a time, so each is read
+    /// twice: the first time, so that a bad one changes nothing. A file that fails only the second time
+    /// [loses the device](gpu_tensor::Error::DeviceLost).
     pub fn run(self) -> Result<Report> {
         let (matches, mut report) = self.match_names()?;
         let incomplete = !report.missing.is_empty() || !report.extra.is_empty();
@@ -86,17 +87,22 @@ impl<'a> Load<'a> {
             return Err(Error::Mismatch { path: self.reader.path.clone(), report: report.into() });
         }
 
-        let (mut update, mut sources) = (Update::new(), HashMap::new());
-        for (parameter, entry) in matches {
-            let bytes = self.reader.converted(entry, parameter.dtype())?;
-            match sources.insert(parameter, entry) {
-                None => update.upload(parameter, bytes)?,
-                Some(other) if self.reader.converted(other, parameter.dtype())? == bytes => {}
-                Some(other) => {
-                    return Err(self.invalid(format!(
-                        "the entries {other:?} and {entry:?} differ, but the model ties them"
-                    )));
-                }
+        let reader = self.reader;
+        let read = |&(parameter, entry): &Match<'_>| {
+            let (entry, dtype) = (entry.to_owned(), parameter.dtype());
+            move || reader.converted(&entry, dtype)
+        };
+        let (reads, mut firsts, mut update) =
+            (Vec::from_iter(matches.iter().map(read)), HashMap::new(), Update::new());
+        for (index, &(parameter, entry)) in matches.iter().enumerate() {
+            let first = *firsts.entry(parameter).or_insert(index);
+            if first == index {
+                update.upload_with(parameter, &reads[index])?;
+            } else if reads[first]()? != reads[index]()? {
+                let other = matches[first].1;
+                return Err(self.invalid(format!(
+                    "the entries {other:?} and {entry:?} differ, but the model ties them"
+                )));
             }
         }
         update.commit()?;

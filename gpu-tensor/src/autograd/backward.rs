@@ -8,7 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::Flow;
 use super::batch::Batches;
-use super::gradients::{Gradients, Variable};
+use super::gradients::{Gradients, Squares, Variable};
 use super::node::{Edge, GradFn, Key, Node, NodeState};
 use super::op::out_of_order;
 use crate::base::scope::{Leasing, Scope};
@@ -194,7 +194,17 @@ fn step_back(node: &Arc<Node>, sums: &mut Sums, scope: Scope) -> Result<()> {
     if reached {
         (body.rule)(&mut flow)?;
     }
-    flow.add_due_batches()
+    flow.add_due_batches()?;
+    if device.has_host_budget() && !scope.grad {
+        let keys = body
+            .grad_fns()
+            .map(GradFn::key)
+            .filter(|key| sums.batches.is_last_reader(key, address));
+        for gradient in keys.filter_map(|key| sums.wanted.get(&key)?.1.as_ref()) {
+            sums.squares.take_early(gradient)?;
+        }
+    }
+    Ok(())
 }
 
 fn released(node: &Node) -> Error {
@@ -273,6 +283,7 @@ pub(super) struct Sums {
     /// What is wanted, and got one.
     zeros: FxHashMap<Key, (Edge, Device)>,
     pub batches: Batches,
+    squares: Squares,
 }
 
 impl Sums {
@@ -336,7 +347,7 @@ impl Sums {
                 (None, None) => {}
             }
         }
-        Ok(Gradients::from_grad_fns(finished.into_iter()))
+        Ok(Gradients::from_grad_fns(finished.into_iter(), self.squares))
     }
 
     /// The finished gradient of a node's output, to be passed on.

@@ -80,6 +80,10 @@ impl Batches {
         let first = || Batch { last_reader: node, ..Batch::default() };
         self.by_parameter.entry(key).or_insert_with(first).readers += 1;
     }
+
+    pub fn is_last_reader(&self, key: &Key, node: usize) -> bool {
+        self.by_parameter.get(key).is_some_and(|batch| batch.last_reader == node)
+    }
 }
 
 impl Flow<'_> {

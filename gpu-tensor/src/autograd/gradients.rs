@@ -4,10 +4,11 @@ use std::fmt;
 
 use gpu_alloc::Purpose;
 use indexmap::IndexMap;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::node::{GradFn, Key};
-use crate::base::{Error, Result, ensure, scope};
+use crate::base::{Error, Layout, Result, ensure, scope};
+use crate::engine::ValueId;
 use crate::tensor::{Parameter, Tensor};
 
 /// Something that can have a gradient: a [`Parameter`] or a [`Tensor`].
@@ -64,6 +65,36 @@ mod sealed {
 pub struct Gradients {
     /// Holding the `GradFn` keeps the key, which is its address, from being reused.
     pub(crate) entries: IndexMap<Key, (GradFn, Tensor), FxBuildHasher>,
+    pub(super) squares: Squares,
+}
+
+/// Sums of squares that were taken while their gradients were still on the card, so that a norm need not
+/// read those back from the host. Each says which gradient it is of, since that may be replaced.
+#[derive(Clone, Default)]
+pub(super) struct Squares(FxHashMap<ValueId, (Layout, Tensor)>);
+
+impl Squares {
+    pub fn take_early(&mut self, gradient: &Tensor) -> Result<()> {
+        if gradient.device().engine().may_leave_card(gradient.storage.value) {
+            let sum = self.of(gradient)?;
+            self.0.insert(gradient.storage.value, (gradient.layout.clone(), sum));
+        }
+        Ok(())
+    }
+
+    #[track_caller]
+    fn of(&self, gradient: &Tensor) -> Result<Tensor> {
+        match self.0.get(&gradient.storage.value) {
+            Some((layout, sum))
+                if *layout == gradient.layout
+                    && sum.device() == gradient.device()
+                    && !gradient.requires_grad() =>
+            {
+                Ok(sum.clone())
+            }
+            _ => gradient.widened()?.square()?.sum(..),
+        }
+    }
 }
 
 impl Gradients {
@@ -72,8 +103,16 @@ impl Gradients {
         Self::default()
     }
 
-    pub(super) fn from_grad_fns(entries: impl Iterator<Item = (GradFn, Tensor)>) -> Self {
-        Self { entries: entries.map(|entry| (entry.0.key(), entry)).collect() }
+    pub(super) fn from_grad_fns(
+        entries: impl Iterator<Item = (GradFn, Tensor)>,
+        squares: Squares,
+    ) -> Self {
+        Self { entries: entries.map(|entry| (entry.0.key(), entry)).collect(), squares }
+    }
+
+    /// The sum of the squares of each parameter's gradient.
+    pub(crate) fn squares(&self) -> impl Iterator<Item = Result<Tensor>> {
+        self.iter().map(|(_, gradient)| self.squares.of(gradient))
     }
 
     pub(super) fn widened(mut self) -> Result<Self> {
@@ -128,7 +167,8 @@ impl Gradients {
     /// Takes out the gradients of `parameters`, such as one module's for its own optimizer.
     pub fn split_off<'a>(&mut self, parameters: impl IntoIterator<Item = &'a Parameter>) -> Self {
         let keys = parameters.into_iter().map(|parameter| (parameter.identity(), 0));
-        Self { entries: keys.filter_map(|key| self.entries.swap_remove_entry(&key)).collect() }
+        let entries = keys.filter_map(|key| self.entries.swap_remove_entry(&key)).collect();
+        Self { entries, squares: self.squares.clone() }
     }
 
     /// Adds `other` to these. On an error they are as they were. To accumulate over batches,
@@ -144,6 +184,7 @@ impl Gradients {
         });
         let sums = sums.collect::<Result<Vec<_>>>()?;
         self.entries.extend(sums);
+        self.squares = other.squares;
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! The back end that computes nothing, so that a program's memory can be known without a GPU.
 
-use super::{Backend, Counters, Fault, Hardware, Map, Matmul, Reduce};
+use super::{Backend, Counters, Fault, Hardware, Map, Matmul, Reduce, Transfer};
 use crate::base::Result;
 
 #[derive(Default)]
@@ -31,6 +31,10 @@ impl Backend for DryRun {
 
     fn download(&mut self, _address: u64, bytes: &mut [u8]) -> Result<()> {
         bytes.fill(0);
+        Ok(())
+    }
+
+    fn transfer(&mut self, _: Transfer) -> Result<()> {
         Ok(())
     }
 

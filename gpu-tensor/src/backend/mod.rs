@@ -16,6 +16,8 @@ pub(crate) mod philox;
 pub(crate) mod program;
 mod widened_matmul;
 
+use gpu_alloc::ALIGNMENT;
+
 use crate::base::{DType, Layout, Result, Scalar};
 use cpu::Cpu;
 use cuda::Cuda;
@@ -142,6 +144,44 @@ pub(crate) struct Fault {
     pub bound: i64,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Direction {
+    ToCard,
+    ToHost,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Transfer {
+    pub direction: Direction,
+    pub card: u64,
+    pub host: u64,
+    pub bytes: usize,
+}
+
+/// The part of a GPU's budget that transfers pass through: a ring of slots for each [`Direction`].
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Rings {
+    pub bytes: usize,
+}
+
+impl Rings {
+    /// A transfer runs ahead of the kernels, or behind them, by at most its ring. Weights come up in
+    /// both passes, so theirs is the longer. `llama-3b` and `llama-8b` set these.
+    pub const SLOTS: [usize; 2] = [20, 12];
+    const SHARE_OF_BUDGET: usize = 12;
+    const MOST_BYTES: usize = 768 << 20;
+
+    pub fn within(budget: usize) -> Self {
+        Self {
+            bytes: (budget / Self::SHARE_OF_BUDGET).min(Self::MOST_BYTES) / ALIGNMENT * ALIGNMENT,
+        }
+    }
+
+    pub fn slot_bytes(self) -> usize {
+        self.bytes / Self::SLOTS.iter().sum::<usize>() / ALIGNMENT * ALIGNMENT
+    }
+}
+
 /// What a device can do. Calls take effect in order, but may return before they have.
 pub(crate) trait Backend: Send {
     fn map(&mut self, map: &Map<'_>) -> Result<()>;
@@ -157,6 +197,13 @@ pub(crate) trait Backend: Send {
     fn download(&mut self, address: u64, bytes: &mut [u8]) -> Result<()>;
     /// Waits for all work so far, and takes the fault if there was one.
     fn wait(&mut self) -> Result<Option<Fault>>;
+
+    /// Copies between a block on the card and one in the host's arena.
+    fn transfer(&mut self, transfer: Transfer) -> Result<()>;
+    /// Comes before work that uses the host's arena in place.
+    fn reach_host(&mut self, _writes: bool) -> Result<()> {
+        Ok(())
+    }
 
     /// Says where the device's workspace lies now, since it can move like any block.
     fn bind_workspace(&mut self, _address: u64) {}

@@ -4,16 +4,19 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-use gpu_alloc::{Arena, ByteSize, Purpose, Tag};
+use gpu_alloc::{Arena, Block, ByteSize, Purpose, Tag};
 use parking_lot::Mutex;
 
 use super::{Device, Generator, Shared};
-use crate::backend::Backend;
 use crate::backend::cpu::Cpu;
 use crate::backend::cuda::{Cuda, WORKSPACE_BYTES};
 use crate::backend::dry_run::DryRun;
+use crate::backend::{Backend, Hardware, Rings};
 use crate::base::{DeviceKind, NarrowConv, Precision, Result, ensure};
-use crate::engine::{Engine, Settings};
+use crate::engine::{Engine, Settings, Spill};
+
+/// What the rings are sized for with no budget. Most cards have more, so a dry run can know it.
+const ASSUMED_BUDGET: usize = 3 << 30;
 
 /// A device that is yet to be opened. It parses from `auto`, `cuda`, `cuda:N`, `cpu` or `dry-run`.
 #[derive(Clone, Debug)]
@@ -24,6 +27,9 @@ pub struct DeviceBuilder {
     /// Whether it allocates as the CPU does, which a dry run can too.
     like_cpu: bool,
     budget: Option<ByteSize>,
+    host_budget: Option<ByteSize>,
+    link_rate: ByteSize,
+    link_delays: Option<u64>,
     seed: u64,
     precision: Precision,
     settings: Settings,
@@ -41,6 +47,9 @@ impl DeviceBuilder {
             kind,
             like_cpu: kind == Some(DeviceKind::Cpu),
             budget: None,
+            host_budget: None,
+            link_rate: ByteSize(50 << 30),
+            link_delays: None,
             seed: 0,
             precision: Precision::F32,
             settings: Settings { fusion: true, recompute: true, max_recompute: 20.0 },
@@ -53,7 +62,7 @@ impl DeviceBuilder {
         }
     }
 
-    /// A [dry run](Device::dry_run) with these settings and no budget. It allocates as the CPU does
+    /// A [dry run](Device::dry_run) with these settings and no budget but the host's. It allocates as the CPU does
     /// if that is what was asked for, and otherwise as a GPU does.
     pub fn dry(self) -> Self {
         Self { kind: Some(DeviceKind::DryRun), budget: None, ..self }
@@ -62,6 +71,26 @@ impl DeviceBuilder {
     /// The most memory that the device may hold. The default is what the hardware can give.
     pub fn budget(self, budget: ByteSize) -> Self {
         Self { budget: Some(budget), ..self }
+    }
+
+    /// The most of the host's memory that may hold what does not fit the device: weights, optimizer
+    /// state, gradients, data or activations. Results are the same. The default is 0, which turns it off.
+    ///
+    /// A GPU then keeps a twelfth of the budget that it is opened with for transfers, up to 768 MiB.
+    pub fn host_budget(self, budget: ByteSize) -> Self {
+        Self { host_budget: Some(budget).filter(|budget| budget.0 > 0), ..self }
+    }
+
+    /// What the link to the host moves each way in a second. It changes only the estimates in
+    /// [`Activity`](super::Activity). The default, 50 GiB, is that of PCIe 5 x16.
+    pub fn link_rate(self, per_second: ByteSize) -> Self {
+        Self { link_rate: per_second, ..self }
+    }
+
+    /// Holds up each stream of a GPU's transfers at random, to bring out races.
+    #[doc(hidden)]
+    pub fn link_delays(self, seed: u64) -> Self {
+        Self { link_delays: Some(seed), ..self }
     }
 
     /// Seeds the device's generator. The default is 0.
@@ -130,6 +159,7 @@ impl DeviceBuilder {
         let factor = self.settings.max_recompute;
         ensure!(factor >= 0.0, "Device::open", "max_recompute is {factor}, and must be 0 or more");
         ensure!(self.threads != Some(0), "Device::open", "threads must be 1 or more");
+        ensure!(self.link_rate.0 > 0, "Device::open", "link_rate must be above 0");
         let mut no_gpu = None;
         let gpu = match self.kind {
             Some(DeviceKind::Cuda(ordinal)) => {
@@ -144,7 +174,7 @@ impl DeviceBuilder {
         let found = if gpu.is_some() { DeviceKind::Cuda(0) } else { DeviceKind::Cpu };
         let kind = self.kind.unwrap_or(found);
 
-        let (arena, description, backend): (_, _, Box<dyn Backend>) = match (gpu, kind) {
+        let (arena, description, mut backend): (_, _, Box<dyn Backend>) = match (gpu, kind) {
             (Some((cuda, arena)), _) => (arena, cuda.card().to_owned(), Box::new(cuda)),
             (None, DeviceKind::DryRun) => {
                 (self.arena(kind).dry_run()?, "no hardware".into(), Box::<DryRun>::default())
@@ -157,9 +187,22 @@ impl DeviceBuilder {
             }
         };
         let allocates_as = if self.like_cpu { DeviceKind::Cpu } else { kind };
-        let workspace_bytes = if allocates_as == DeviceKind::Cpu { 0 } else { WORKSPACE_BYTES };
+        let is_card = allocates_as != DeviceKind::Cpu;
         let tag = Tag::here(Purpose::Workspace).with_label("Device::open");
-        let workspace = arena.allocate(workspace_bytes, tag)?;
+        let spill = match self.host_budget {
+            Some(budget) => {
+                let share =
+                    self.budget.map_or(arena.stats().limit.min(ASSUMED_BUDGET), |budget| budget.0);
+                let rings =
+                    arena.allocate(if is_card { Rings::within(share).bytes } else { 0 }, tag)?;
+                let host = self.host_arena(kind, &mut *backend, &rings, budget)?;
+                Some(Spill::new(host, rings, self.link_rate.0 as f64))
+            }
+            None => None,
+        };
+        let workspace = arena.allocate(if is_card { WORKSPACE_BYTES } else { 0 }, tag)?;
+        let (workspace_bytes, host_arena) =
+            (arena.stats().live, spill.as_ref().map(|spill| spill.arena.clone()));
         Ok(Device(Arc::new(Shared {
             kind,
             allocates_as,
@@ -171,8 +214,15 @@ impl DeviceBuilder {
             max_graph_ops: self.max_graph_ops,
             graph_ops: AtomicUsize::new(0),
             generator: Generator::new(self.seed),
-            engine: Mutex::new(Engine::new(backend, arena.clone(), workspace, self.settings)),
+            engine: Mutex::new(Engine::new(
+                backend,
+                arena.clone(),
+                workspace,
+                spill,
+                self.settings,
+            )),
             arena,
+            host_arena,
         })))
     }
 
@@ -182,6 +232,38 @@ impl DeviceBuilder {
             Some(budget) => arena.budget(budget),
             None => arena,
         }
+    }
+
+    #[track_caller]
+    fn host_arena(
+        &self,
+        kind: DeviceKind,
+        backend: &mut dyn Backend,
+        rings: &Block,
+        budget: ByteSize,
+    ) -> Result<Arena> {
+        let builder =
+            Arena::builder().name(format!("the host of {kind}")).guard_bytes(self.guard_bytes);
+        let (arena, beside) = match backend.hardware() {
+            Hardware::Cuda(cuda) => {
+                let stream = cuda.open_link(
+                    rings.pin().address(),
+                    Rings { bytes: rings.len() },
+                    self.link_delays,
+                )?;
+                (builder.page_locked(&stream)?, 0)
+            }
+            Hardware::Cpu(_) => (builder.host()?, self.budget.unwrap_or_default().0),
+            Hardware::None(_) => (builder.dry_run()?, 0),
+        };
+        let free = ByteSize(arena.stats().limit.saturating_sub(beside));
+        ensure!(
+            budget <= free || kind == DeviceKind::DryRun,
+            "Device::open",
+            "a host budget of {budget} is more than the {free} that this process can have"
+        );
+        arena.set_budget(Some(budget))?;
+        Ok(arena)
     }
 
     /// The last steps of opening a GPU, which fail on a card that cannot hold an arena.

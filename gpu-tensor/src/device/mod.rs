@@ -17,7 +17,7 @@ use crate::base::{DeviceKind, Error, NarrowConv, Precision, Result, scope};
 use crate::engine::Engine;
 pub use builder::{DeviceBuilder, ParseDeviceError};
 pub use generator::{Generator, GeneratorState};
-pub use reports::{Activity, Memory};
+pub use reports::{Activity, HostMemory, Memory};
 
 /// An open device. Clones share it, and it closes when they and its tensors are all gone.
 #[derive(Clone)]
@@ -38,6 +38,8 @@ pub(crate) struct Shared {
     generator: Generator,
     engine: Mutex<Engine>,
     arena: Arena,
+    /// There is one if it has a host budget.
+    host_arena: Option<Arena>,
 }
 
 impl Device {
@@ -101,10 +103,10 @@ impl Device {
 
     /// Starts the peaks of [`Device::memory`] again from the present.
     pub fn reset_peak(&self) {
-        self.0.arena.reset_peak();
+        self.arenas().for_each(Arena::reset_peak);
     }
 
-    /// Changes the budget, and drops activations if that is what it takes. If the rest do not fit,
+    /// Changes the budget, and evicts if that is what it takes. If the rest do not fit,
     /// the budget stays as it was.
     pub fn set_budget(&self, budget: Option<ByteSize>) -> Result<()> {
         self.engine().set_budget(budget)
@@ -113,18 +115,23 @@ impl Device {
     /// Gives the memory that no tensor is using back to the driver or the system.
     pub fn trim(&self) -> Result<()> {
         let _engine = self.engine();
-        Ok(self.0.arena.trim()?)
+        Ok(self.arenas().try_for_each(Arena::trim)?)
     }
 
     /// Starts or ends a log of what happens to its memory. The log opens with the budget and the
     /// live blocks, and grows in host memory until [`Device::take_events`] empties it.
     pub fn log_events(&self, on: bool) {
-        self.0.arena.restart_event_log(if on { usize::MAX } else { 0 });
+        self.arenas().for_each(|arena| arena.restart_event_log(if on { usize::MAX } else { 0 }));
     }
 
     /// What has been [logged](Device::log_events) since the last call, oldest first.
     pub fn take_events(&self) -> Vec<Event> {
         self.0.arena.take_events()
+    }
+
+    /// The same for its [host budget](DeviceBuilder::host_budget), which has a log of its own.
+    pub fn take_host_events(&self) -> Vec<Event> {
+        self.0.host_arena.as_ref().map(Arena::take_events).unwrap_or_default()
     }
 
     /// The lines that have read values back to the host, and how often each has.
@@ -135,7 +142,7 @@ impl Device {
     /// With [`DeviceBuilder::guard_bytes`], names any block that a kernel has written outside of.
     pub fn check_guards(&self) -> Result<()> {
         let _engine = self.engine();
-        Ok(self.0.arena.check_guards()?)
+        Ok(self.arenas().try_for_each(Arena::check_guards)?)
     }
 
     /// For tests of recovery: lets `after` more allocations succeed, then fails one.
@@ -146,6 +153,14 @@ impl Device {
     /// Whether `f32` products made now may use TF32.
     pub(crate) fn tf32(&self) -> bool {
         self.0.precision == Precision::Tf32 && !scope::current().full_precision
+    }
+
+    fn arenas(&self) -> impl Iterator<Item = &Arena> {
+        [&self.0.arena].into_iter().chain(&self.0.host_arena)
+    }
+
+    pub(crate) fn has_host_budget(&self) -> bool {
+        self.0.host_arena.is_some()
     }
 
     pub(crate) fn identity(&self) -> usize {

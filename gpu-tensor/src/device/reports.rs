@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use gpu_alloc::{ByteSize, Holder, HolderTable, Purpose};
+use gpu_alloc::{Arena, ByteSize, Holder, HolderTable, Purpose, Stats};
 
 use super::Device;
 use crate::base::DeviceKind;
@@ -25,7 +25,7 @@ pub struct Memory {
     pub budget: Option<usize>,
     /// The most that can be live: the budget, or less if that is all the hardware can give.
     pub limit: usize,
-    /// The part of `live` that the device keeps for its libraries for as long as it is open.
+    /// The part of `live` that the device keeps for its libraries and transfers, for as long as it is open.
     pub workspace: usize,
     /// On a GPU, what is in use outside the budget: the context, the libraries, the graphs of
     /// repeated launches, and other processes.
@@ -34,6 +34,37 @@ pub struct Memory {
     pub launches_in_graphs: usize,
     /// The live bytes by call site, largest first.
     pub holders: Vec<Holder>,
+    /// What it keeps on the host, if it has a [host budget](super::DeviceBuilder::host_budget).
+    pub host: Option<HostMemory>,
+}
+
+/// What a device keeps within its host budget, in bytes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct HostMemory {
+    /// In use, with each block rounded up to 256 bytes.
+    pub live: usize,
+    /// The most that has been live.
+    pub peak_live: usize,
+    /// Taken from the system, and for a GPU locked in place.
+    pub reserved: usize,
+    /// The host budget.
+    pub budget: usize,
+    /// The live bytes by call site, largest first.
+    pub holders: Vec<Holder>,
+}
+
+impl HostMemory {
+    fn of(arena: &Arena) -> Self {
+        let Stats { live, peak_live, reserved, budget, .. } = arena.stats();
+        Self {
+            live,
+            peak_live,
+            reserved,
+            budget: budget.unwrap_or_default(),
+            holders: arena.holders(),
+        }
+    }
 }
 
 impl Device {
@@ -53,6 +84,7 @@ impl Device {
             outside: engine.card_used().map(|used| used.saturating_sub(stats.reserved)),
             launches_in_graphs: engine.counters().in_graphs,
             holders: arena.holders().into_iter().filter(|holder| holder.bytes > 0).collect(),
+            host: self.0.host_arena.as_ref().map(HostMemory::of),
         }
     }
 
@@ -72,6 +104,9 @@ impl Device {
             modelled_seconds: totals.fresh_time as f64 / 1e9,
             recomputed_seconds: totals.repeated_time as f64 / 1e9,
             moved_seconds: engine.moving_time() as f64 / 1e9,
+            uploaded_bytes: totals.uploaded_bytes,
+            downloaded_bytes: totals.downloaded_bytes,
+            link_seconds: engine.host_side().map_or(0.0, |spill| spill.waiting_time() as f64 / 1e9),
             steady_slowdown: engine.steady_slowdown(),
             recipes: engine.recipe_count(),
         }
@@ -100,7 +135,12 @@ impl fmt::Display for Memory {
             let (outside, launches) = (ByteSize(outside), self.launches_in_graphs);
             write!(f, "; {outside} more on the card, with {launches} launches in graphs")?;
         }
-        HolderTable(&self.holders).fmt(f)
+        HolderTable(&self.holders).fmt(f)?;
+        let Some(host) = &self.host else { return Ok(()) };
+        let [live, peak, reserved, budget] =
+            [host.live, host.peak_live, host.reserved, host.budget].map(ByteSize);
+        write!(f, "\non the host: live {live}, peak {peak}, reserved {reserved}, budget {budget}")?;
+        HolderTable(&host.holders).fmt(f)
     }
 }
 
@@ -118,7 +158,7 @@ pub struct Activity {
     pub allocations: u64,
     /// Bytes that the arena has moved to close holes.
     pub moved_bytes: u64,
-    /// Tensors dropped to stay within the budget.
+    /// Tensors dropped, or sent to the host, to stay within the budget.
     pub evictions: u64,
     /// Their bytes.
     pub evicted_bytes: u64,
@@ -130,7 +170,13 @@ pub struct Activity {
     pub recomputed_seconds: f64,
     /// The modelled seconds of the arena's moves.
     pub moved_seconds: f64,
-    /// How many times as long the budget makes a step, by the model, with recomputing and moves.
+    /// Bytes that have come to the device from within its host budget, by copies or read in place.
+    pub uploaded_bytes: u64,
+    /// Those that have gone the other way.
+    pub downloaded_bytes: u64,
+    /// The modelled seconds for which kernels have waited for those, at the [link's rate](super::DeviceBuilder::link_rate).
+    pub link_seconds: f64,
+    /// How many times as long the budget makes a step, by the model, with recomputing, moves and the link.
     /// It is known once steps are steady: the last one, up to its update of weights, allocated,
     /// evicted and ran exactly what an earlier one did, and so will any number more like it.
     pub steady_slowdown: Option<f64>,

@@ -60,7 +60,7 @@ impl Engine {
         stats.moves * LAUNCH + traffic((stats.moved_bytes as usize).saturating_mul(2))
     }
 
-    fn bytes_read(&self, value: Option<ValueId>, elements: usize) -> usize {
+    pub(super) fn bytes_read(&self, value: Option<ValueId>, elements: usize) -> usize {
         value.map_or(0, |id| elements * self.values[id].dtype.size())
     }
 }

@@ -1,6 +1,6 @@
-//! Running one recipe whose inputs are on the card.
+//! Running one recipe whose inputs have their bytes.
 //!
-//! Allocating an output can evict or move any other block. So the inputs are locked first, then
+//! Allocating an output can evict or move any other block. So the inputs are locked and fetched first, then
 //! everything is allocated, and only then are addresses taken.
 
 use gpu_alloc::{Block, Hold, Purpose, Tag};
@@ -8,6 +8,7 @@ use gpu_alloc::{Block, Hold, Purpose, Tag};
 use super::cost::REBUILD_OVERHEAD;
 use super::fuse::Fusion;
 use super::graph::ValueIds;
+use super::spill::{Room, Traffic};
 use super::{Engine, Invocation, Read, RecipeId, ValueId, Work};
 use crate::backend::{Check, Map, RawTensor, Reduce};
 use crate::base::{DType, Layout, Result};
@@ -27,14 +28,14 @@ pub(super) struct NextRun {
 
 /// Where an output of a running recipe goes.
 enum Destination {
-    New(Block),
+    New(Room),
     /// Into the block of an input that nothing else can read.
     Reused(ValueId),
     /// Over its own bytes, which are still there from an earlier run but could be evicted.
     Existing(ValueId),
     /// Into a block that is then freed, since its own bytes are locked. A kernel may keep partial
     /// sums in its outputs, or fail half way, and nobody must see that.
-    Discarded(Block),
+    Discarded(Room),
 }
 
 impl Engine {
@@ -63,7 +64,9 @@ impl Engine {
         let resident = self.recipes[id].outputs().filter(|&id| self.values[id].is_on_card());
         run.inputs.extend(resident);
         run.inputs.iter().for_each(|&id| self.values[id].locks += 1);
+        self.set_running(&run.inputs);
         let result = self.execute_locked(id, self.values[wanted].tag, run);
+        self.set_running(&[]);
         run.destinations.clear();
         self.unlock(run.inputs.drain(..));
         result
@@ -71,6 +74,13 @@ impl Engine {
 
     fn execute_locked(&mut self, id: RecipeId, tag: Tag, run: &mut NextRun) -> Result<()> {
         let NextRun { fusion, inputs: locked, destinations, operands } = run;
+        let is_generated = self.recipes[id].work.pointwise().is_some();
+        let traffic = self.is_any_spilled(locked).then(|| self.traffic_of_run(id, fusion, locked));
+        traffic.iter().try_for_each(|traffic| self.fetch_inputs(traffic, is_generated))?;
+        let new = |engine: &mut Self, bytes| match is_generated {
+            true => engine.allocate_anywhere(bytes, tag),
+            false => engine.allocate(bytes, tag).map(Room::Card),
+        };
         for index in 0..self.recipes[id].results.len() {
             let result = self.recipes[id].results[index];
             let (value, bytes) = (result.value, self.bytes_of(&result));
@@ -82,14 +92,14 @@ impl Engine {
                 // One lock is this run's own.
                 match self.values[value].locks {
                     1 => Destination::Existing(value),
-                    _ => Destination::Discarded(self.allocate(bytes, tag)?),
+                    _ => Destination::Discarded(new(self, bytes)?),
                 }
             } else if let Some(input) =
                 self.reusable(id, index, fusion, locked).find(|&id| !taken(id))
             {
                 Destination::Reused(input)
             } else {
-                Destination::New(self.allocate(bytes, tag)?)
+                Destination::New(new(self, bytes)?)
             };
             destinations.push(destination);
         }
@@ -105,11 +115,14 @@ impl Engine {
         let checks = checks.filter(|_| self.recipes[id].pending);
         let check = checks.map_or(Check(0), |checked| self.register_check(checked, tag));
 
+        if self.spill.is_some() {
+            self.reach_host(&traffic.unwrap_or_default(), self.bytes_to_host(id, destinations))?;
+        }
         if let Err(error) = self.launch(id, fusion, destinations, operands, scratch.as_ref(), check)
         {
             for destination in &*destinations {
                 if let Destination::Existing(spoiled) = *destination {
-                    self.evict(spoiled);
+                    self.drop_bytes(spoiled);
                 }
             }
             return Err(error);
@@ -128,6 +141,39 @@ impl Engine {
         }
         self.install(id, destinations, tag);
         Ok(())
+    }
+
+    fn traffic_of_run(&self, id: RecipeId, fusion: &Fusion, locked: &[ValueId]) -> Traffic {
+        let (recipe, mut traffic) = (&self.recipes[id], self.traffic_of(fusion));
+        let Work::Primitive(Invocation { needs, .. }) = &recipe.work else { return traffic };
+        let is_copied =
+            needs.updates_input && self.reusable(id, 0, fusion, locked).next().is_none();
+        let mut part = needs.effort.part.filter(|_| !is_copied);
+        for read in &recipe.reads {
+            let bytes = part
+                .take()
+                .unwrap_or(self.bytes_read(read.value, self.layouts.distinct_len(read.layout)));
+            read.value.into_iter().for_each(|input| traffic.add(input, bytes));
+        }
+        traffic
+    }
+
+    /// How much of its outputs a recipe writes on the host.
+    fn bytes_to_host(&self, id: RecipeId, destinations: &[Destination]) -> usize {
+        let part = match &self.recipes[id].work {
+            Work::Primitive(call) => call.needs.effort.part,
+            _ => None,
+        };
+        let written = destinations.iter().map(|destination| match destination {
+            Destination::New(Room::Host(block)) | Destination::Discarded(Room::Host(block)) => {
+                block.len()
+            }
+            &Destination::Reused(input) if !self.values[input].is_on_card() => {
+                part.unwrap_or(self.values[input].bytes)
+            }
+            _ => 0,
+        });
+        written.sum()
     }
 
     /// The inputs whose blocks can become result `index` of a recipe.
@@ -175,7 +221,7 @@ impl Engine {
         let layout = read.layout.clone();
         match read.value.map(|id| &self.values[id]) {
             Some(value) => {
-                RawTensor { base: hold.address(value.block_on_card()), dtype: value.dtype, layout }
+                RawTensor { base: hold.address(value.nearest_block()), dtype: value.dtype, layout }
             }
             None => RawTensor::positions(layout),
         }
@@ -206,9 +252,9 @@ impl Engine {
         }
         for (destination, result) in destinations.iter().zip(&recipe.results) {
             let base = hold.address(match destination {
-                Destination::New(block) | Destination::Discarded(block) => block,
+                Destination::New(room) | Destination::Discarded(room) => room.block(),
                 Destination::Reused(id) | Destination::Existing(id) => {
-                    self.values[*id].block_on_card()
+                    self.values[*id].nearest_block()
                 }
             });
             let layout = self.layouts[result.layout].clone();
@@ -249,16 +295,16 @@ impl Engine {
     fn install(&mut self, id: RecipeId, destinations: &mut Vec<Destination>, tag: Tag) {
         let mut lost_an_input = false;
         for (index, destination) in destinations.drain(..).enumerate() {
-            let block = match destination {
-                Destination::New(block) => Some(block),
+            let room = match destination {
+                Destination::New(room) => Some(room),
                 Destination::Existing(_) | Destination::Discarded(_) => None,
                 Destination::Reused(input) => {
                     lost_an_input |= self.values[input].recipe.is_none();
-                    self.take_block(input).inspect(|block| block.retag(tag))
+                    self.take_bytes(input).inspect(|room| room.block().retag(tag))
                 }
             };
-            if let (Some(block), Some(output)) = (block, self.recipes[id].results[index].value) {
-                self.give_block(output, block);
+            if let (Some(room), Some(output)) = (room, self.recipes[id].results[index].value) {
+                self.give_bytes(output, room);
                 self.values[output].queue_if_unreferenced(output, &mut self.maybe_dead);
             }
         }

@@ -22,14 +22,17 @@ pub(super) struct Value {
     pub dtype: DType,
     pub bytes: usize,
     pub tag: Tag,
-    /// A value always has a block, a recipe, or both.
+    /// Above that of every earlier value.
+    pub number: u64,
+    /// A value always has one at least of these three: bytes on the card, bytes on the host, a recipe.
     pub block: Option<Block>,
+    pub spilled: Option<Box<Block>>,
     pub recipe: Option<RecipeId>,
     /// Tensors, whether the user's or saved for backward.
     pub handles: u32,
     /// Reads by pending recipes.
     pub awaited: u32,
-    /// While above zero, the block is not evicted.
+    /// While above zero, its bytes are not dropped, though they may go to the host.
     pub locks: u32,
     /// Reads by recipes that are scheduled to run. While above zero, the block is evicted last.
     pub reservations: u32,
@@ -45,38 +48,27 @@ pub(super) struct Value {
 }
 
 impl Value {
-    pub fn new(dtype: DType, bytes: usize, tag: Tag) -> Self {
-        Self {
-            dtype,
-            bytes,
-            tag,
-            block: None,
-            recipe: None,
-            handles: 1,
-            awaited: 0,
-            locks: 0,
-            reservations: 0,
-            readers: SmallVec::new(),
-            is_shared: false,
-            was_pinned: false,
-            orphaned: false,
-            usage: Default::default(),
-        }
-    }
-
     /// Whether its contents exist, so that it need not be computed.
     pub fn has_bytes(&self) -> bool {
-        self.block.is_some()
+        self.block.is_some() || self.spilled.is_some()
     }
 
-    /// Whether a kernel can read it now, and so whether it takes up part of the budget.
+    /// Whether it takes up part of the budget.
     pub fn is_on_card(&self) -> bool {
         self.block.is_some()
     }
 
     /// For whoever has brought it to the card, and kept it there.
     pub fn block_on_card(&self) -> &Block {
-        self.block.as_ref().expect("a value is read only while it is on the card")
+        self.block.as_ref().expect("it was on the card, and nothing has been evicted since")
+    }
+
+    /// For whoever has realized it: the block on the card if there is one, and else that on the host.
+    pub fn nearest_block(&self) -> &Block {
+        self.block
+            .as_ref()
+            .or(self.spilled.as_deref())
+            .expect("a value is read only while it has bytes")
     }
 
     pub fn is_wanted(&self) -> bool {
@@ -154,6 +146,29 @@ impl Recipe {
 pub(crate) type ValueIds = SmallVec<[ValueId; 4]>;
 
 impl Engine {
+    /// A value with one handle, which must be given bytes or a recipe next.
+    pub(super) fn add_value(&mut self, dtype: DType, bytes: usize, tag: Tag) -> ValueId {
+        self.numbered += 1;
+        self.values.insert(Value {
+            dtype,
+            bytes,
+            tag,
+            number: self.numbered,
+            block: None,
+            spilled: None,
+            recipe: None,
+            handles: 1,
+            awaited: 0,
+            locks: 0,
+            reservations: 0,
+            readers: SmallVec::new(),
+            is_shared: false,
+            was_pinned: false,
+            orphaned: false,
+            usage: Default::default(),
+        })
+    }
+
     /// The reads of the recipe that is recorded next.
     pub fn intern_reads(
         &mut self,
@@ -198,12 +213,12 @@ impl Engine {
         let size = self.fused_size(&work, &reads);
         let mut values = ValueIds::new();
         for result in &mut results {
-            let value = self.values.insert(Value::new(result.dtype, self.bytes_of(result), tag));
+            let value = self.add_value(result.dtype, self.bytes_of(result), tag);
             result.value = Some(value);
             values.push(value);
         }
 
-        self.recorded += 1;
+        self.numbered += 1;
         let id = self.recipes.insert_with_key(|id| {
             for (index, read) in (0..).zip(&mut reads) {
                 let Some(value) = read.value.map(|input| &mut self.values[input]) else { continue };
@@ -220,7 +235,7 @@ impl Engine {
                 pending: true,
                 claim: Claim::None,
                 follows_held: false,
-                number: self.recorded,
+                number: self.numbered,
                 schedule: 0,
                 time_before,
                 has_run: false,
@@ -270,8 +285,7 @@ impl Engine {
 
     /// Separates a value from its recipe, which goes with its last output.
     pub(super) fn cut(&mut self, id: ValueId) {
-        self.forget(id);
-        let Some(source) = self.values[id].recipe.take() else { return };
+        let Some(source) = self.take_recipe(id) else { return };
         let recipe = &mut self.recipes[source];
         recipe.results.iter_mut().for_each(|result| _ = result.value.take_if(|value| *value == id));
         if recipe.outputs().next().is_none() {
@@ -318,11 +332,12 @@ impl Engine {
                 continue;
             };
             if value.readers.is_empty() {
+                self.forget(id);
                 self.cut(id);
                 self.values.remove(id);
             } else if let Some(recipe) = value.recipe.filter(|_| value.awaited == 0) {
                 if value.reservations == 0 && !self.is_checkpoint(id) {
-                    self.take_block(id);
+                    self.take_bytes(id);
                 }
                 self.stop_pending(recipe);
             } else if self.takes_memory(value) {

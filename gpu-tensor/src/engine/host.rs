@@ -9,7 +9,6 @@ use gpu_alloc::Tag;
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::FxBuildHasher;
 
-use super::graph::Value;
 use super::{Engine, ValueId};
 use crate::backend::{Check, Fault};
 use crate::base::{DType, Error, Result};
@@ -31,17 +30,23 @@ pub(super) struct HostLog {
 impl Engine {
     /// A value, with one handle, that holds `bytes`.
     pub fn upload(&mut self, bytes: &[u8], dtype: DType, tag: Tag) -> Result<ValueId> {
-        let id = self.values.insert(Value::new(dtype, bytes.len(), tag));
+        let id = self.add_value(dtype, bytes.len(), tag);
         let filled = self.settle(id).and_then(|()| {
-            let block = self.allocate(bytes.len(), tag)?;
-            if !bytes.is_empty() {
-                let hold = self.arena.hold();
-                self.backend.upload(hold.address(&block), bytes)?;
-            }
-            self.values[id].block = Some(block);
-            Ok(id)
+            let room = self.allocate_anywhere(bytes.len(), tag)?;
+            self.give_bytes(id, room);
+            self.overwrite(id, bytes)
         });
-        filled.inspect_err(|_| self.release_handle(id))
+        filled.map(|()| id).inspect_err(|_| self.release_handle(id))
+    }
+
+    /// Sets the bytes of a value that has them on one side only.
+    pub(super) fn overwrite(&mut self, id: ValueId, bytes: &[u8]) -> Result<()> {
+        let (hold, value) = (self.arena.hold(), &self.values[id]);
+        match &value.block {
+            _ if bytes.is_empty() => Ok(()),
+            Some(block) => self.backend.upload(hold.address(block), bytes),
+            None => Ok(value.nearest_block().write(0, bytes)?),
+        }
     }
 
     /// Fills `bytes` from a value, starting `offset` bytes in.
@@ -55,25 +60,30 @@ impl Engine {
         self.check_not_lost()?;
         *self.host.reads.entry(site).or_default() += 1;
         self.realize(id)?;
-        if !bytes.is_empty() {
-            let hold = self.arena.hold();
-            let address = hold.address(self.values[id].block_on_card());
-            self.backend.download(address + offset as u64, bytes)?;
+        let (hold, value) = (self.arena.hold(), &self.values[id]);
+        match &value.block {
+            _ if bytes.is_empty() => {}
+            Some(block) => self.backend.download(hold.address(block) + offset as u64, bytes)?,
+            None => value.nearest_block().read(offset, bytes)?,
         }
+        drop(hold);
         self.wait_if_unchecked()
     }
 
-    /// Keeps a value's block in place. The caller keeps the value from being evicted.
+    /// Keeps a value's block in place on the card. The caller keeps the value from being evicted.
     pub fn pin(&mut self, id: ValueId) -> Result<(gpu_alloc::Pin, Option<cuda_sys::Stream>)> {
         self.check_not_lost()?;
         self.realize(id)?;
+        self.fetch(id)?;
         self.values[id].was_pinned = true;
         Ok((self.values[id].block_on_card().pin(), self.backend.share_stream()?))
     }
 
-    /// [`Self::pin`] for another stream: it waits for the device, whose own stream stays unshared.
+    /// [`Self::pin`] for another stream to write: it waits for the device, whose own stream stays unshared.
     pub fn pin_at_rest(&mut self, id: ValueId) -> Result<gpu_alloc::Pin> {
         self.realize(id)?;
+        self.fetch(id)?;
+        self.drop_second_copy(id);
         self.wait()?;
         Ok(self.values[id].block_on_card().pin())
     }

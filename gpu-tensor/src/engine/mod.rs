@@ -2,7 +2,7 @@
 //!
 //! An op that ran at once and kept its result could neither fuse with the next, nor give its memory
 //! back for a while. So ops record *recipes* here, and a value is bytes in the arena, a recipe for
-//! them, or both. To *realize* a value is to run what it takes to put its bytes on the card.
+//! them, or both. To *realize* a value is to run what it takes to give it bytes.
 //! `docs/architecture.md` follows one value through its life.
 //!
 //! The engine is plain single-threaded data behind the device's mutex. It owns no tensors, so
@@ -16,6 +16,7 @@
 //! - [`execute`]: running one of them.
 //! - [`settle`]: letting go of inputs that only a recipe keeps alive.
 //! - [`evict`]: dropping bytes that can be rebuilt, when the budget is reached.
+//! - [`spill`]: keeping bytes on the host instead, if there is a host budget.
 //! - [`cost`]: how long work takes, by a model.
 //! - [`steps`]: how much a step may recompute, and whether steps repeat.
 //! - [`mod@write`]: changing parameters in place.
@@ -32,6 +33,7 @@ mod lease;
 mod realize;
 mod recipe;
 mod settle;
+mod spill;
 mod steps;
 mod write;
 
@@ -42,6 +44,7 @@ use crate::backend::{Backend, Counters};
 pub(crate) use graph::{RecipeReads, ValueIds};
 pub(crate) use lease::LEASED;
 pub(crate) use recipe::{Invocation, Output, Pointwise, Read, Reads, Reduction, Work};
+pub(crate) use spill::Spill;
 pub(crate) use write::{NewBytes, PreparedWrites, Write};
 
 slotmap::new_key_type! {
@@ -63,11 +66,12 @@ pub(crate) struct Engine {
     backend: Box<dyn Backend>,
     arena: Arena,
     workspace: Block,
+    spill: Option<Spill>,
     settings: Settings,
     values: SlotMap<ValueId, graph::Value>,
     recipes: SlotMap<RecipeId, graph::Recipe>,
-    /// How many recipes there have ever been.
-    recorded: u64,
+    /// The last number that was given to a value or a recipe.
+    numbered: u64,
     leases: lease::Leases,
     layouts: layouts::Layouts,
     /// Values that have lost a reference, and await [`Self::collect`].
@@ -88,6 +92,7 @@ impl Engine {
         backend: Box<dyn Backend>,
         arena: Arena,
         workspace: Block,
+        spill: Option<Spill>,
         settings: Settings,
     ) -> Self {
         let eviction = evict::Eviction::new(arena.stats().budget.is_some());
@@ -95,10 +100,11 @@ impl Engine {
             backend,
             arena,
             workspace,
+            spill,
             settings,
             values: SlotMap::with_key(),
             recipes: SlotMap::with_key(),
-            recorded: 0,
+            numbered: 0,
             leases: lease::Leases::default(),
             layouts: layouts::Layouts::default(),
             maybe_dead: Vec::new(),

@@ -36,9 +36,9 @@ enum Task {
 }
 
 impl Engine {
-    /// Brings a value to the card. Unless it is locked, it may be evicted at the next allocation.
+    /// Gives a value its bytes. Unless it is locked, they may be dropped at the next allocation.
     pub fn realize(&mut self, id: ValueId) -> Result<()> {
-        if !self.values[id].is_on_card() {
+        if !self.values[id].has_bytes() {
             self.realize_locked(id)?;
             self.unlock([id]);
         }
@@ -54,9 +54,9 @@ impl Engine {
         Ok(values)
     }
 
-    /// Brings a value to the card, and locks it.
+    /// Gives a value its bytes, and locks it.
     pub(super) fn realize_locked(&mut self, id: ValueId) -> Result<()> {
-        if !self.values[id].is_on_card() {
+        if !self.values[id].has_bytes() {
             self.settle(id)?;
         }
         self.build(id)
@@ -65,7 +65,7 @@ impl Engine {
     /// [`Self::realize_locked`], with no settling first.
     pub(super) fn build(&mut self, id: ValueId) -> Result<()> {
         self.values[id].locks += 1;
-        if self.values[id].is_on_card() {
+        if self.values[id].has_bytes() {
             return Ok(());
         }
         let mut scheduler = self.scheduler.take().unwrap_or_default();
@@ -83,7 +83,7 @@ impl Engine {
         result.inspect_err(|_| self.unlock([id]))
     }
 
-    /// Runs the recipe of `id` if its inputs are on the card, and else schedules them.
+    /// Runs the recipe of `id` if its inputs have their bytes, and else schedules them.
     fn advance(
         &mut self,
         scheduler: &mut Scheduler,
@@ -94,7 +94,7 @@ impl Engine {
         let absent = self.values.get(id).filter(|value| !value.has_bytes());
         let Some(recipe) = absent.and_then(|value| value.recipe) else { return Ok(()) };
         self.prepare_run(recipe, &mut scheduler.run);
-        if scheduler.run.inputs.iter().all(|&input| self.values[input].is_on_card()) {
+        if scheduler.run.inputs.iter().all(|&input| self.values[input].has_bytes()) {
             return self.execute(recipe, id, &mut scheduler.run);
         }
         if scheduler.run.inputs.iter().any(|&input| self.is_pending(input)) {
@@ -104,7 +104,7 @@ impl Engine {
         if was_scheduled {
             // Building one input has evicted another. Locks ensure that this cannot go on for ever.
             for &input in &scheduler.run.inputs {
-                if !self.values[input].is_on_card() {
+                if !self.values[input].has_bytes() {
                     self.values[input].locks += 1;
                     scheduler.tasks.push((0, Task::Unlock(input)));
                 }

@@ -5,11 +5,12 @@
 //! whose fingerprint has been seen before is *steady*.
 
 use std::collections::VecDeque;
-use std::hash::Hasher;
+use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHasher;
 
 use super::Engine;
+use crate::backend::Direction;
 use crate::base::Result;
 use crate::primitives::cost::Nanoseconds;
 
@@ -23,6 +24,9 @@ pub(crate) struct Totals {
     pub evictions: u64,
     pub evicted_bytes: u64,
     pub recomputed_ops: u64,
+    /// Over the link to the host's arena, by transfers and by kernels.
+    pub uploaded_bytes: u64,
+    pub downloaded_bytes: u64,
     /// Of first runs.
     pub fresh_time: Nanoseconds,
     /// Of the others.
@@ -45,7 +49,7 @@ pub(super) struct Steps {
 
 struct StepEnd {
     fingerprint: u64,
-    /// Since the device was opened: the time of first runs, and that of rebuilds and moves.
+    /// Since the device was opened: the time of first runs, and that of rebuilds, moves and the link.
     own_time: Nanoseconds,
     added_time: Nanoseconds,
 }
@@ -73,6 +77,13 @@ impl Steps {
         self.totals.evictions += 1;
         self.totals.evicted_bytes = self.totals.evicted_bytes.saturating_add(bytes as u64);
         self.fingerprint.write_usize(!bytes);
+    }
+
+    pub fn note_crossing(&mut self, direction: Direction, bytes: usize) {
+        let Totals { uploaded_bytes, downloaded_bytes, .. } = &mut self.totals;
+        let total = if direction == Direction::ToCard { uploaded_bytes } else { downloaded_bytes };
+        *total = total.saturating_add(bytes as u64);
+        self.fingerprint.write_usize(bytes.rotate_left(1 + direction as u32));
     }
 
     /// Whether recomputing has taken more than `factor` times the step's own work.
@@ -117,16 +128,23 @@ impl Engine {
     pub fn end_step(&mut self) -> Result<()> {
         self.end_pass();
         self.pack_once()?;
+        self.drain_link();
+        self.restart_spare();
         let (live, moving_time) = (self.arena.stats().live, self.moving_time());
+        let host = self.host_side().map(|spill| (spill.arena.stats().live, spill.waiting_time()));
+        let (on_host, waiting_time) = host.unwrap_or_default();
         let Steps { totals, fingerprint, ended, .. } = &mut self.steps;
-        fingerprint.write_usize(live);
+        (live, on_host).hash(fingerprint);
         if ended.len() > LONGEST_CYCLE {
             ended.pop_front();
         }
         ended.push_back(StepEnd {
             fingerprint: std::mem::take(fingerprint).finish(),
             own_time: totals.fresh_time,
-            added_time: totals.repeated_time.saturating_add(moving_time),
+            added_time: totals
+                .repeated_time
+                .saturating_add(moving_time)
+                .saturating_add(waiting_time),
         });
         self.backend.submit()
     }

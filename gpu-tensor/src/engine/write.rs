@@ -7,13 +7,16 @@
 //! sees to it that nothing else still depends on the bytes to be overwritten. *Commit* allocates
 //! nothing.
 
+use std::borrow::Cow;
+
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::fuse::Fusion;
 use super::graph::{Value, ValueIds};
+use super::spill::{Room, Traffic};
 use super::{Engine, Pointwise, Read, Reads, ValueId};
-use crate::backend::{Map, RawTensor};
+use crate::backend::{Backend, Map, RawTensor};
 use crate::base::{Layout, Result};
 
 type Targets = SmallVec<[(ValueId, Layout); 4]>;
@@ -28,13 +31,15 @@ pub(crate) struct Write<'a> {
 pub(crate) enum NewBytes<'a> {
     /// Each read has a handle, which preparing takes over.
     Formula(Pointwise, Reads),
-    /// The bytes of the one target, as they lie in memory.
-    Host(&'a [u8]),
+    /// Gives the bytes of the one target, as they lie in memory, when it is written.
+    Host(Source<'a>),
 }
+
+type Source<'a> = Box<dyn Fn() -> Result<Cow<'a, [u8]>> + 'a>;
 
 enum Action<'a> {
     Map(Box<Fusion>),
-    Upload(&'a [u8]),
+    Upload(Source<'a>),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,7 +79,12 @@ impl Engine {
         // Gradients that were inlined go now, and so no longer count as readers of the targets.
         handles.into_iter().for_each(|id| self.release_handle(id));
         let protected = fused.and_then(|()| self.protect_readers(&mut prepared, aliased));
-        match protected.and_then(|()| self.run_writes(&prepared, Phase::Load)) {
+        let kernels = prepared.steps.iter().filter_map(|(step, _)| match step {
+            Action::Map(fusion) => Some(&**fusion),
+            Action::Upload(_) => None,
+        });
+        let fetched = protected.and_then(|()| self.fetch_for_update(kernels));
+        match fetched.and_then(|()| self.run_writes(&prepared, Phase::Load)) {
             Ok(()) => Ok(prepared),
             Err(error) => {
                 self.abandon_writes(prepared);
@@ -89,10 +99,10 @@ impl Engine {
         prepared: &mut PreparedWrites<'a>,
     ) -> Result<()> {
         let step = match write.source {
-            NewBytes::Host(bytes) => {
+            NewBytes::Host(source) => {
                 // No kernel is there to hold an upload back after a fault.
                 self.wait_if_unchecked()?;
-                Action::Upload(bytes)
+                Action::Upload(source)
             }
             NewBytes::Formula(pointwise, reads) => loop {
                 let dtypes = write.targets.iter().map(|&(id, _)| self.values[id].dtype);
@@ -102,7 +112,7 @@ impl Engine {
                 let leaves: ValueIds =
                     fusion.leaves.iter().filter_map(|leaf| leaf.read.value).collect();
                 // Building one leaf can change what the others should be, so fuse again after it.
-                if let Some(&missing) = leaves.iter().find(|&&id| !self.values[id].is_on_card()) {
+                if let Some(&missing) = leaves.iter().find(|&&id| !self.values[id].has_bytes()) {
                     self.build(missing)?;
                     prepared.locks.push(missing);
                     continue;
@@ -163,21 +173,28 @@ impl Engine {
         Ok(())
     }
 
-    /// A new value, with one handle, that has the bytes of one on the card. It takes over the original
-    /// block if it may, so that a parameter keeps its address and launches repeat.
+    /// A new value, with one handle, that has the bytes of another. It takes over the original
+    /// block on the card if it may, so that a parameter keeps its address and launches repeat.
     fn duplicate(&mut self, id: ValueId) -> Result<ValueId> {
         let &Value { dtype, bytes, tag, was_pinned, .. } = &self.values[id];
-        let mut block = self.allocate(bytes, tag)?;
+        let mut room = self.allocate_anywhere(bytes, tag)?;
+        let mut traffic = Traffic::default();
+        traffic.add(id, bytes);
+        self.reach_host(&traffic, if let Room::Host(_) = room { bytes } else { 0 })?;
         let hold = self.arena.hold();
         let from = self
             .operand(&hold, Read { value: Some(id), layout: &Layout::line(bytes / dtype.size()) });
-        let to = RawTensor { base: hold.address(&block), ..from.clone() };
+        let to = RawTensor { base: hold.address(room.block()), ..from.clone() };
         self.backend.copy(&from, &to)?;
         drop(hold);
-        if let Some(original) = self.values[id].block.as_mut().filter(|_| !was_pinned) {
-            std::mem::swap(original, &mut block);
+        if let (Some(original), Room::Card(block), false) =
+            (&mut self.values[id].block, &mut room, was_pinned)
+        {
+            std::mem::swap(original, block);
         }
-        Ok(self.values.insert(Value { block: Some(block), ..Value::new(dtype, bytes, tag) }))
+        let copy = self.add_value(dtype, bytes, tag);
+        self.give_bytes(copy, room);
+        Ok(copy)
     }
 
     /// Returns the targets that now live in a new value, and that value, with one handle.
@@ -193,37 +210,58 @@ impl Engine {
     }
 
     fn run_writes(&mut self, prepared: &PreparedWrites<'_>, phase: Phase) -> Result<()> {
-        let hold = self.arena.hold();
         for (step, targets) in prepared.steps.iter().filter(|(_, targets)| !targets[0].1.is_empty())
         {
-            let outputs = targets.iter().map(|(id, layout)| {
-                let value = Some(*prepared.copies.get(id).unwrap_or(id));
-                self.operand(&hold, Read { value, layout })
+            let written = targets.iter().map(|(id, layout)| Read {
+                value: Some(*prepared.copies.get(id).unwrap_or(id)),
+                layout,
             });
-            let outputs: &Vec<_> = &outputs.collect();
-            match step {
-                Action::Upload(_) if phase == Phase::Load => {}
-                Action::Upload(bytes) => self.backend.upload(outputs[0].base, bytes)?,
-                Action::Map(fusion) => {
-                    let inputs: &Vec<_> = &fusion
-                        .leaves
-                        .iter()
-                        .map(|leaf| self.operand(&hold, leaf.read.borrowed()))
-                        .collect();
-                    let map =
-                        &Map { program: &fusion.program, inputs, outputs, unless_faulted: true };
-                    match phase {
-                        Phase::Load => self.backend.load_map(map)?,
-                        Phase::Launch => {
-                            self.backend.map(map)?;
-                            let written = targets.iter().map(|&(id, _)| self.values[id].bytes);
-                            self.steps.note_run(self.pass_time(fusion, written), true);
-                        }
-                    }
+            let written: &SmallVec<[_; 4]> = &written.collect();
+            let ids = || written.iter().filter_map(|target| target.value);
+            match (step, phase) {
+                (Action::Upload(_), Phase::Load) => {}
+                (Action::Upload(source), Phase::Launch) => ids().try_for_each(|id| {
+                    self.drop_second_copy(id);
+                    self.overwrite(id, &source()?)
+                })?,
+                (Action::Map(fusion), Phase::Load) => {
+                    self.write_map(fusion, written, |backend, map| backend.load_map(map))?
+                }
+                (Action::Map(fusion), Phase::Launch) => {
+                    ids().for_each(|id| self.drop_second_copy(id));
+                    let on_host =
+                        ids().map(|id| &self.values[id]).filter(|value| !value.is_on_card());
+                    self.reach_host(
+                        &self.traffic_of(fusion),
+                        on_host.map(|value| value.bytes).sum(),
+                    )?;
+                    self.write_map(fusion, written, |backend, map| backend.map(map))?;
+                    self.steps.note_run(
+                        self.pass_time(fusion, ids().map(|id| self.values[id].bytes)),
+                        true,
+                    );
+                    ids().for_each(|id| self.touch(id));
                 }
             }
         }
         Ok(())
+    }
+
+    fn write_map(
+        &mut self,
+        fusion: &Fusion,
+        targets: &[Read<&Layout>],
+        call: fn(&mut dyn Backend, &Map<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let hold = self.arena.hold();
+        let inputs = &Vec::from_iter(
+            fusion.leaves.iter().map(|leaf| self.operand(&hold, leaf.read.borrowed())),
+        );
+        let outputs = &Vec::from_iter(targets.iter().map(|&target| self.operand(&hold, target)));
+        call(
+            &mut *self.backend,
+            &Map { program: &fusion.program, inputs, outputs, unless_faulted: true },
+        )
     }
 
     pub fn abandon_writes(&mut self, prepared: PreparedWrites<'_>) {

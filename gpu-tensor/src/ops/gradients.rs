@@ -33,8 +33,7 @@ impl Gradients {
     pub fn norm(&self) -> Result<Tensor> {
         let name = "Gradients::norm";
         let _scope = scope::composite_for(Purpose::Gradients, name);
-        let squares = self.iter().map(|(_, gradient)| gradient.widened()?.square()?.sum(..));
-        let total = squares.reduce(|total, square| total? + square);
+        let total = self.squares().reduce(|total, square| total? + square);
         total.ok_or_else(|| Error::invalid(name, "no parameter has a gradient"))??.sqrt()
     }
 }

@@ -13,6 +13,10 @@ pub(crate) type Nanoseconds = u64;
 pub(crate) const LAUNCH: Nanoseconds = 2500;
 /// The bandwidth of the card's memory.
 const BYTES_PER_NANOSECOND: usize = 3000;
+/// PCIe 5 moves half of this, but kernels hide much of a transfer. More would spill what is quicker to
+/// rebuild, and less the reverse: `llama-3b` and `llama-8b` set it.
+const LINK_BYTES_PER_NANOSECOND: usize = 100;
+const LINK_LATENCY: Nanoseconds = 20_000;
 
 /// What a primitive does beyond one launch that passes once over its operands, and
 /// writes and reads its scratch.
@@ -52,4 +56,9 @@ impl Effort {
 
 pub(crate) fn traffic(bytes: usize) -> Nanoseconds {
     (bytes / BYTES_PER_NANOSECOND) as Nanoseconds
+}
+
+/// What eviction charges for sending bytes one way between the card and the host.
+pub(crate) fn over_link(bytes: usize) -> Nanoseconds {
+    LINK_LATENCY + (bytes / LINK_BYTES_PER_NANOSECOND) as Nanoseconds
 }

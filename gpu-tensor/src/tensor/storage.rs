@@ -15,7 +15,7 @@ pub(crate) struct Storage {
     /// The parameter whose value this is, or once was.
     pub owner: OnceLock<WeakParameter>,
     /// For a detached tensor, the handle that it came from. This one is then a lock, which keeps
-    /// the value on the card, so that it never depends on the history that it has left.
+    /// the value's bytes, so that it never depends on the history that it has left.
     original: Option<Arc<Storage>>,
 }
 
@@ -31,7 +31,7 @@ impl Storage {
         })
     }
 
-    /// A handle that keeps the value on the card.
+    /// A handle that keeps the value's bytes.
     pub fn detached(self: &Arc<Self>) -> Result<Arc<Self>> {
         let mut engine = self.device.engine();
         if !engine.detach(self.value)? || self.original.is_some() {
@@ -48,7 +48,7 @@ impl Storage {
         }))
     }
 
-    /// A handle on the same value that does not keep it there.
+    /// A handle on the same value that does not keep them.
     pub fn unlocked(self: &Arc<Self>) -> Arc<Self> {
         Arc::clone(self.original.as_ref().unwrap_or(self))
     }

@@ -1,6 +1,7 @@
 //! Changing several parameters in place, all of them or none.
 
 use std::borrow::Cow;
+use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::MutexGuard;
@@ -8,7 +9,8 @@ use smallvec::SmallVec;
 
 use super::parameter::State;
 use super::{Parameter, Role, Storage, Tensor, check_bytes, common_device};
-use crate::base::{Error, Layout, Result, Scalar, broadcast_shapes, ensure};
+use crate::base::confine::confine;
+use crate::base::{DType, Error, Layout, Result, Scalar, broadcast_shapes, ensure};
 use crate::device::Device;
 use crate::engine::{NewBytes, Pointwise, PreparedWrites, Reads, ValueId, Write};
 use crate::formula::{Formula, formula};
@@ -35,6 +37,18 @@ enum Contents<'a> {
     /// The formula reads the targets, then the tensors.
     Formula(Pointwise, Vec<Tensor>),
     Bytes(Cow<'a, [u8]>),
+    Deferred(&'a dyn Deferred),
+}
+
+/// A reader of bytes, whatever its type of error.
+trait Deferred: Sync {
+    fn read_again(&self) -> Result<Vec<u8>, String>;
+}
+
+impl<E: fmt::Display, F: Fn() -> Result<Vec<u8>, E> + Sync> Deferred for F {
+    fn read_again(&self) -> Result<Vec<u8>, String> {
+        confine(|| self().map_err(|error| error.to_string()))?
+    }
 }
 
 impl<'a> Update<'a> {
@@ -103,21 +117,29 @@ impl<'a> Update<'a> {
     /// second copy on the device.
     #[track_caller]
     pub fn upload(&mut self, target: &Parameter, bytes: impl Into<Cow<'a, [u8]>>) -> Result<()> {
-        let (name, mut bytes, value) = ("Update::upload", bytes.into(), target.tensor());
-        let size = value.dtype().size();
-        let (needed, given) = (value.len() * size, bytes.len());
-        ensure!(needed == given, name, "{target} takes {needed} bytes, but there are {given}");
-        check_bytes(name, &bytes, value.dtype())?;
-        if !value.is_contiguous() {
-            let mut nested = vec![0; needed];
-            for (element, offset) in bytes.chunks_exact(size).zip(value.layout.offsets()) {
-                nested[offset * size..][..size].copy_from_slice(element);
-            }
-            bytes = nested.into();
-        }
-        let (targets, device) = ([target.clone()].into_iter().collect(), value.device().clone());
-        self.entries.push(Entry { targets, device, contents: Contents::Bytes(bytes) });
+        let value = target.tensor();
+        let bytes = as_stored(target, value.dtype(), &value.layout, bytes.into())?;
+        self.push_bytes(target, Contents::Bytes(bytes));
         Ok(())
+    }
+
+    /// [`Update::upload`] for more than the host can hold at once. `read` is called now, so that bad
+    /// bytes change nothing, and again when they are written. If it fails only then, or uses a tensor,
+    /// the [device is lost](Error::DeviceLost).
+    #[track_caller]
+    pub fn upload_with<E: From<Error> + fmt::Display>(
+        &mut self,
+        target: &Parameter,
+        read: &'a (impl Fn() -> Result<Vec<u8>, E> + Sync),
+    ) -> Result<(), E> {
+        check_fits(target, target.dtype(), &target.tensor().layout, &read()?)?;
+        self.push_bytes(target, Contents::Deferred(read));
+        Ok(())
+    }
+
+    fn push_bytes(&mut self, target: &Parameter, contents: Contents<'a>) {
+        let targets = [target.clone()].into_iter().collect();
+        self.entries.push(Entry { targets, device: target.device(), contents });
     }
 
     /// Writes everything. After an op has met [bad data](crate::Error::BadData), and until that
@@ -196,7 +218,19 @@ impl<'a> Update<'a> {
         let writes = self.entries.iter_mut().map(|Entry { targets, device, contents }| {
             let values = || targets.iter().map(|target| locked.value(target));
             let source = match contents {
-                Contents::Bytes(bytes) => NewBytes::Host(bytes),
+                Contents::Bytes(bytes) => {
+                    let bytes: &[u8] = bytes;
+                    NewBytes::Host(Box::new(move || Ok(bytes.into())))
+                }
+                &mut Contents::Deferred(source) => {
+                    let (target, value) = (&targets[0], locked.value(&targets[0]));
+                    let (dtype, layout) = (value.dtype(), value.layout.clone());
+                    NewBytes::Host(Box::new(move || {
+                        let bytes =
+                            source.read_again().map_err(|reason| Error::invalid(UPLOAD, reason))?;
+                        as_stored(target, dtype, &layout, bytes.into())
+                    }))
+                }
                 Contents::Formula(pointwise, inputs) => {
                     let inputs = std::mem::take(inputs);
                     let read = |tensor: &Tensor| tensor.read().owned();
@@ -216,6 +250,34 @@ impl<'a> Update<'a> {
         });
         writes.collect()
     }
+}
+
+const UPLOAD: &str = "Update::upload";
+
+#[track_caller]
+fn check_fits(target: &Parameter, dtype: DType, layout: &Layout, bytes: &[u8]) -> Result<()> {
+    let (needed, given) = (layout.len() * dtype.size(), bytes.len());
+    ensure!(needed == given, UPLOAD, "{target} takes {needed} bytes, but there are {given}");
+    check_bytes(UPLOAD, bytes, dtype)
+}
+
+/// Elements in row-major order, as `layout` has them in memory.
+#[track_caller]
+fn as_stored<'a>(
+    target: &Parameter,
+    dtype: DType,
+    layout: &Layout,
+    bytes: Cow<'a, [u8]>,
+) -> Result<Cow<'a, [u8]>> {
+    check_fits(target, dtype, layout, &bytes)?;
+    if layout.is_contiguous() {
+        return Ok(bytes);
+    }
+    let (mut nested, size) = (vec![0; bytes.len()], dtype.size());
+    for (element, offset) in bytes.chunks_exact(size).zip(layout.offsets()) {
+        nested[offset * size..][..size].copy_from_slice(element);
+    }
+    Ok(nested.into())
 }
 
 /// The targets of an update, which no other thread can read or write meanwhile.

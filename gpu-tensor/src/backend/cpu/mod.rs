@@ -22,7 +22,9 @@ mod stream;
 pub(crate) mod tests;
 mod workers;
 
-use super::{Backend, Counters, Fault, Hardware, Map, Matmul, RawTensor, Reduce};
+use super::{
+    Backend, Counters, Direction, Fault, Hardware, Map, Matmul, RawTensor, Reduce, Transfer,
+};
 use crate::base::{DType, Result};
 use compiled::Compiled;
 pub(crate) use faults::first_out_of_range;
@@ -121,6 +123,13 @@ impl Backend for Cpu {
     fn download(&mut self, address: u64, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: the engine vouches for a live block of that size.
         unsafe { memory::pointer::<u8>(address).copy_to(bytes.as_mut_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    fn transfer(&mut self, Transfer { direction, card, host, bytes }: Transfer) -> Result<()> {
+        let (from, to) = if direction == Direction::ToCard { (host, card) } else { (card, host) };
+        // SAFETY: the engine vouches for two live blocks of that size.
+        unsafe { pointer::<u8>(to).copy_from_nonoverlapping(pointer(from), bytes) };
         Ok(())
     }
 

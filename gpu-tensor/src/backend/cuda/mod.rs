@@ -6,6 +6,7 @@ mod cudnn;
 mod disk_cache;
 mod elementwise;
 mod kernels;
+mod link;
 mod matmul;
 mod member;
 mod queue;
@@ -16,13 +17,17 @@ mod thin_matmul;
 use bytemuck::Pod;
 use cuda_sys::{Architecture, Context, DeviceBuffer, Element, Stream};
 
-use super::{Backend, Check, Counters, Fault, Hardware, Loops, Map, Matmul, RawTensor, Reduce};
+use super::{
+    Backend, Check, Counters, Fault, Hardware, Loops, Map, Matmul, RawTensor, Reduce, Rings,
+    Transfer,
+};
 use crate::base::{DType, Layout, Result};
 use arguments::Packed;
 pub(crate) use arguments::{Divisor, IndexType, Reporter, Rows};
 use cudnn::Cudnn;
 use kernels::Kernels;
 pub(crate) use kernels::Written;
+use link::Link;
 use matmul::Blas;
 pub(crate) use member::Member;
 pub(crate) use queue::Grid;
@@ -51,6 +56,8 @@ pub(crate) struct Cuda {
     /// A `Fault`, as the kernels' prelude has it: three words.
     fault: DeviceBuffer,
     pub workspace: u64,
+    /// There is one if the device has a host budget.
+    link: Option<Link>,
 }
 
 impl Cuda {
@@ -65,6 +72,7 @@ impl Cuda {
             cudnn: Cudnn::NotLoaded,
             fault: DeviceBuffer::new(&context, size_of::<[i64; 3]>())?,
             workspace: 0,
+            link: None,
         };
         cuda.clear_fault()?;
         Ok(cuda)
@@ -75,6 +83,19 @@ impl Cuda {
         self.kernels.load_compiler()?;
         self.blas.handle(self.queue.stream().context())?;
         Ok(self)
+    }
+
+    /// Readies it for transfers through `rings` at `address`, which `delays` seeds random pauses in.
+    /// Returns the stream that the host's arena must wait for.
+    pub fn open_link(&mut self, address: u64, rings: Rings, delays: Option<u64>) -> Result<Stream> {
+        let mut link = Link::new(self.stream(), address, rings)?;
+        if let Some(seed) = delays {
+            link.delay(
+                self.kernels.written::<u64>(Written::new(gpu_kernels::SPIN, "spin", DType::U8))?,
+                seed,
+            );
+        }
+        Ok(self.link.insert(link).all_streams())
     }
 
     pub fn stream(&self) -> &Stream {
@@ -175,6 +196,16 @@ impl Backend for Cuda {
         }
         self.clear_fault()?;
         Ok(Some(Fault { check: Check(check as u32), value, bound }))
+    }
+
+    fn transfer(&mut self, transfer: Transfer) -> Result<()> {
+        let link = self.link.as_mut().expect("a device with a host budget has a link");
+        // SAFETY: the engine vouches for both blocks.
+        Ok(unsafe { link.transfer(transfer) }?)
+    }
+
+    fn reach_host(&mut self, writes: bool) -> Result<()> {
+        Ok(self.link.iter_mut().try_for_each(|link| link.reach_host(writes))?)
     }
 
     fn bind_workspace(&mut self, address: u64) {

@@ -8,6 +8,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use super::{Exit, Victim};
 use crate::engine::graph::{Recipe, ValueIds};
 use crate::engine::{Engine, ValueId};
 use crate::primitives::cost::{LAUNCH, Nanoseconds};
@@ -16,7 +17,7 @@ use crate::primitives::cost::{LAUNCH, Nanoseconds};
 /// small budget shows, and have more heads to compare.
 const CLASS_BITS: u32 = 2;
 
-/// The values that have both bytes and a recipe, once the device has had to evict.
+/// The values that could leave the card, once the device has had to evict.
 ///
 /// Most of them are used and gone before they could win. So a use or a departure leaves the value's
 /// entry where it is, and the entry is checked only if it does win.
@@ -25,7 +26,7 @@ pub(super) struct Candidates {
     /// In order of class.
     queues: Vec<(Class, BinaryHeap<Reverse<Entry>>)>,
     entries: usize,
-    /// Those that won while they were locked or reserved.
+    /// Those that won while they were reserved, or had no way out.
     set_aside: Vec<Entry>,
     count: usize,
     pub bytes: usize,
@@ -70,10 +71,23 @@ impl Engine {
     /// Makes a value on the card a candidate, if it can be one.
     pub(super) fn list(&mut self, id: ValueId) {
         let value = &self.values[id];
-        if let Some(recipe) = value.recipe.filter(|_| self.eviction.is_tight && value.bytes > 0) {
+        if !self.eviction.is_tight || !value.is_on_card() || value.bytes == 0 {
+            return;
+        }
+        let rebuilding = value.recipe.map(|recipe| self.recipes[recipe].time);
+        if let Some(time) =
+            rebuilding.into_iter().chain(self.spill.as_ref().map(|_| value.round_trip())).min()
+        {
             self.eviction.candidates.count += 1;
             self.eviction.candidates.bytes += value.bytes;
-            let least = Class::of(self.recipes[recipe].time as f32, value.bytes);
+            let least = Class::of(time as f32, value.bytes);
+            self.enqueue(id, least, least);
+        }
+    }
+
+    /// Puts back a victim that did not go.
+    pub(super) fn requeue(&mut self, id: ValueId) {
+        if let Some(Place { least, .. }) = self.values[id].usage.place {
             self.enqueue(id, least, least);
         }
     }
@@ -146,13 +160,19 @@ impl Engine {
         for id in outputs {
             if let Some(place) = self.values[id].usage.place.filter(|_| self.is_rebuilt_anyway(id))
             {
-                self.enqueue(id, self.true_class(id), place.least);
+                let class = Class::of(self.eviction_cost(id) as f32, self.values[id].bytes);
+                self.enqueue(id, class, place.least);
             }
         }
     }
 
-    fn true_class(&self, id: ValueId) -> Class {
-        Class::of(self.eviction_cost(id) as f32, self.values[id].bytes)
+    /// The cheaper of the ways in which a candidate can leave now.
+    fn best_exit(&self, id: ValueId) -> Option<(Class, Exit)> {
+        let dropping = self.can_drop(id).then(|| (self.eviction_cost(id), Exit::Drop));
+        let spilling = self.spill_cost(id).map(|time| (time as f64, Exit::Spill));
+        let (time, exit) =
+            dropping.into_iter().chain(spilling).min_by(|a, b| a.0.total_cmp(&b.0))?;
+        Some((Class::of(time as f32, self.values[id].bytes), exit))
     }
 
     /// Takes out the head with the lowest score. It may be stale.
@@ -167,7 +187,7 @@ impl Engine {
     }
 
     /// The best value to evict of those that are not reserved, unless it is over `most_bytes`.
-    pub(super) fn choose_victim(&mut self, most_bytes: usize) -> Option<ValueId> {
+    pub(super) fn choose_victim(&mut self, most_bytes: usize) -> Option<Victim> {
         self.renew_stale_components();
         loop {
             let entry = self.pop_best()?;
@@ -175,27 +195,33 @@ impl Engine {
             let (id, value) = (entry.value, &self.values[entry.value]);
             if value.usage.last_used != entry.last_used {
                 self.enqueue(id, class, least);
-            } else if value.locks > 0 || value.reservations > 0 {
-                self.enqueue(id, Class::SET_ASIDE, least);
-            } else if let Some(dearer) = Some(self.true_class(id)).filter(|&now| now > class) {
-                self.enqueue(id, dearer, least);
-            } else if value.bytes > most_bytes {
-                self.enqueue(id, class, least);
-                return None;
-            } else {
-                return Some(id);
+                continue;
+            }
+            match (value.reservations == 0).then(|| self.best_exit(id)).flatten() {
+                None => self.enqueue(id, Class::SET_ASIDE, least),
+                Some((dearer, _)) if dearer > class => self.enqueue(id, dearer, least),
+                Some(_) if value.bytes > most_bytes => {
+                    self.enqueue(id, class, least);
+                    return None;
+                }
+                Some((_, exit)) => {
+                    let Some(passing) = self.passing_victim(entry.last_used) else {
+                        return Some((id, exit));
+                    };
+                    self.enqueue(id, class, least);
+                    return Some((passing, Exit::Spill));
+                }
             }
         }
     }
 
-    /// The same among those that are reserved, for when there is no other.
-    pub(super) fn choose_reserved_victim(&mut self) -> Option<ValueId> {
+    /// The same among those that were set aside, for when there is no other.
+    pub(super) fn choose_set_aside_victim(&mut self) -> Option<Victim> {
         self.drop_stale_entries();
-        let set_aside = &self.eviction.candidates.set_aside;
-        let unlocked = set_aside.iter().filter(|entry| self.values[entry.value].locks == 0);
-        let score = |entry: &&Entry| {
-            self.true_class(entry.value).score(entry.last_used, self.steps.clock()).to_bits()
-        };
-        unlocked.min_by_key(score).map(|entry| entry.value)
+        let exits = self.eviction.candidates.set_aside.iter().filter_map(|entry| {
+            let (class, exit) = self.best_exit(entry.value)?;
+            Some((class.score(entry.last_used, self.steps.clock()).to_bits(), (entry.value, exit)))
+        });
+        exits.min_by_key(|&(score, _)| score).map(|(_, victim)| victim)
     }
 }

@@ -1,17 +1,19 @@
-//! Dropping bytes that can be rebuilt, when the budget is reached.
+//! Making room when the budget is reached, by dropping bytes that can be rebuilt or spilling any.
 //!
 //! The policy is dynamic tensor rematerialisation (Kirisame et al., 2021): evict the value with the
 //! lowest `cost / (bytes × staleness)`, where the cost includes that of its evicted neighbours.
+//! With a host budget, a value's cost is the lesser of that and its trip over the link.
 //! Costs are modelled and the clock is their sum, so every back end makes the same choices.
 
 mod candidates;
 mod components;
 mod score;
 
-use gpu_alloc::{Arena, Block, ByteSize, Tag};
+use gpu_alloc::{Arena, Block, ByteSize, Cause, Tag};
 
 use super::graph::Value;
-use super::{Engine, ValueId};
+use super::spill::Room;
+use super::{Engine, RecipeId, ValueId};
 use crate::base::{Error, Result};
 use crate::primitives::cost::Nanoseconds;
 use candidates::{Candidates, Place};
@@ -26,16 +28,25 @@ const MOST_MARGIN: f64 = 0.08;
 /// What eviction knows about one value.
 #[derive(Default)]
 pub(super) struct Usage {
-    last_used: Nanoseconds,
+    pub last_used: Nanoseconds,
     /// Set while it is a candidate.
     place: Option<Place>,
     /// Its node among the components, while it has no bytes and is expected to be rebuilt.
     node: Option<u32>,
 }
 
+/// How a value leaves the card.
+#[derive(Clone, Copy)]
+enum Exit {
+    Drop,
+    Spill,
+}
+
+type Victim = (ValueId, Exit);
+
 #[derive(Default)]
 pub(super) struct Eviction {
-    has_budget: bool,
+    pub has_budget: bool,
     /// Whether it has had to evict under the present budget. Until then it keeps no candidates and
     /// no checkpoints, so that room to spare costs neither time nor memory.
     pub is_tight: bool,
@@ -49,6 +60,8 @@ pub(super) struct Eviction {
     largest_request: usize,
     /// At least this many are free, so that a request with room to spare need not ask the arena.
     known_free: usize,
+    /// The least that has been free in this step, where there is a host budget. An eviction makes it 0.
+    least_free: usize,
 }
 
 impl Eviction {
@@ -70,7 +83,7 @@ impl Engine {
     pub(super) fn is_checkpoint(&self, id: ValueId) -> bool {
         let mut value = &self.values[id];
         let bytes = value.bytes;
-        if value.usage.place.is_none() {
+        if value.usage.place.is_none() && value.spilled.is_none() {
             return false;
         }
         while let Some(&(reader, _)) = value.readers.first().filter(|_| !value.is_shared) {
@@ -98,14 +111,23 @@ impl Engine {
         Ok(())
     }
 
-    /// The values that have a recipe and are `chosen`, in an order that ids have no say in.
+    /// What more could have stayed on the card throughout this step.
+    pub(super) fn spare_in_step(&self) -> usize {
+        self.eviction.least_free
+    }
+
+    pub(super) fn restart_spare(&mut self) {
+        self.eviction.least_free = self.arena.available();
+    }
+
+    /// The values that are `chosen`, in an order that ids have no say in.
     fn oldest_first(&mut self, chosen: impl Fn(&mut Value) -> bool) -> Vec<ValueId> {
-        let mut found = Vec::new();
-        for recipe in self.recipes.values() {
-            let outputs = recipe.outputs().filter(|&id| chosen(&mut self.values[id]));
-            found.extend(outputs.map(|id| (recipe.number, id)));
-        }
-        found.sort_by_key(|&(number, _)| number);
+        let mut found = Vec::from_iter(
+            self.values
+                .iter_mut()
+                .filter_map(|(id, value)| chosen(value).then_some((value.number, id))),
+        );
+        found.sort_unstable();
         found.into_iter().map(|(_, id)| id).collect()
     }
 
@@ -128,9 +150,14 @@ impl Engine {
         let was_tight = self.eviction.is_tight;
         self.set_tight(false);
         (self.eviction.is_packed, self.eviction.known_free) = (false, 0);
-        while budget.is_some_and(|budget| self.arena.stats().live > budget.0) && self.evict_best() {
-        }
-        self.arena.set_budget(budget).inspect_err(|_| self.set_tight(was_tight))?;
+        let mut fit = || -> Result<()> {
+            while budget.is_some_and(|budget| self.arena.stats().live > budget.0)
+                && self.evict_best()?
+            {}
+            Ok(self.arena.set_budget(budget)?)
+        };
+        fit().inspect_err(|_| self.set_tight(was_tight))?;
+        self.restart_spare();
         self.eviction.has_budget = budget.is_some();
         Ok(())
     }
@@ -142,18 +169,24 @@ impl Engine {
             let known_free = std::mem::take(&mut self.eviction.known_free);
             let room = match known_free >= charge.saturating_add(self.eviction.margin) {
                 true => Ok(known_free),
-                false => self.make_room(charge),
+                false => self.make_room(charge)?,
             };
             match self.arena.allocate(bytes, tag).map_err(Error::from) {
                 Ok(block) => {
                     self.steps.note_allocation(bytes);
                     self.eviction.known_free = room.map_or(0, |free| free - charge);
+                    if self.spill.is_some() {
+                        self.eviction.least_free =
+                            self.eviction.least_free.min(self.arena.available());
+                    }
                     return Ok(block);
                 }
                 // The driver has just refused to grow, which lowers the limit: evict down to it.
                 Err(Error::OutOfMemory(_)) if room.is_ok() && self.arena.available() < charge => {}
                 Err(Error::OutOfMemory(mut report)) => {
                     report.note = room.err();
+                    report.advice =
+                        self.host_advice(charge).filter(|_| report.cause != Cause::Injected);
                     return Err(Error::OutOfMemory(report));
                 }
                 Err(error) => return Err(error),
@@ -162,13 +195,17 @@ impl Engine {
     }
 
     /// Evicts until `bytes` fit and returns how many are free, or says why it cannot.
-    fn make_room(&mut self, bytes: usize) -> Result<usize, String> {
+    fn make_room(&mut self, bytes: usize) -> Result<Result<usize, String>> {
         if self.arena.available() < bytes {
-            self.may_evict(bytes)?;
+            if let Some(reason) = self.why_not_evict(bytes) {
+                return Ok(Err(reason));
+            }
             self.weigh_if_quick();
             while self.arena.available() < bytes {
-                if !self.evict_best() && !self.drop_resident_provisional_recipes() {
-                    return Err("nothing left to recompute".into());
+                if !self.evict_best()? && !self.drop_resident_provisional_recipes() {
+                    return Ok(Err(self
+                        .why_not_recompute()
+                        .unwrap_or("nothing left to recompute".into())));
                 }
             }
             let Eviction { candidates, margin, largest_request, .. } = &mut self.eviction;
@@ -180,61 +217,114 @@ impl Engine {
         let margin = self.eviction.margin;
         // A value larger than the margin is not worth rebuilding for the margin's sake.
         while self.arena.available() < bytes.saturating_add(margin)
-            && self.may_evict(0).is_ok()
+            && self.why_not_evict(0).is_none()
             && let Some(victim) = self.choose_victim(margin)
         {
-            self.evict(victim);
+            self.evict(victim)?;
         }
-        Ok(self.arena.available())
+        Ok(Ok(self.arena.available()))
     }
 
-    fn may_evict(&self, bytes: usize) -> Result<(), String> {
+    fn why_not_evict(&self, bytes: usize) -> Option<String> {
+        let cannot_recompute = self.why_not_recompute().filter(|_| self.spill.is_none());
+        cannot_recompute.or_else(|| {
+            (bytes > self.arena.stats().limit).then(|| "the request alone is larger".into())
+        })
+    }
+
+    fn why_not_recompute(&self) -> Option<String> {
         let factor = self.settings.max_recompute;
-        if !self.settings.recompute {
-            Err("recomputation is off".into())
-        } else if bytes > self.arena.stats().limit {
-            Err("the request alone is larger".into())
-        } else if self.steps.has_recomputed_over(factor) {
-            Err(format!(
+        match self.settings.recompute {
+            false => Some("recomputation is off".into()),
+            true if self.may_recompute() => None,
+            true => Some(format!(
                 "recomputing has already taken {factor} times the step's own work, which is the limit"
-            ))
-        } else {
-            Ok(())
+            )),
         }
+    }
+
+    fn may_recompute(&self) -> bool {
+        self.settings.recompute && !self.steps.has_recomputed_over(self.settings.max_recompute)
+    }
+
+    /// Whether a value can do without its bytes.
+    pub(super) fn can_drop(&self, id: ValueId) -> bool {
+        let value = &self.values[id];
+        value.recipe.is_some() && value.locks == 0 && (self.spill.is_none() || self.may_recompute())
     }
 
     /// Evicts whatever is least missed. Returns false if nothing is left to evict.
-    fn evict_best(&mut self) -> bool {
+    fn evict_best(&mut self) -> Result<bool> {
         self.set_tight(true);
-        let victim = self.choose_victim(usize::MAX).or_else(|| self.choose_reserved_victim());
-        victim.map(|victim| self.evict(victim)).is_some()
+        loop {
+            if let Some(victim) =
+                self.choose_victim(usize::MAX).or_else(|| self.choose_set_aside_victim())
+            {
+                return self.evict(victim).map(|()| true);
+            }
+            if !self.free_host_memory() {
+                return Ok(false);
+            }
+        }
     }
 
-    pub(super) fn evict(&mut self, id: ValueId) {
+    fn evict(&mut self, (id, exit): Victim) -> Result<()> {
+        self.eviction.least_free = 0;
+        if let Exit::Drop = exit {
+            self.drop_bytes(id);
+            return Ok(());
+        }
+        self.copy_to_host(id).inspect_err(|_| self.requeue(id))?;
         self.steps.note_eviction(self.values[id].bytes);
-        if let Some(block) = self.take_block(id) {
+        self.unlist(id);
+        self.values[id].block.take().into_iter().for_each(Block::evict);
+        Ok(())
+    }
+
+    /// Evicts a value that has a recipe from both sides.
+    pub(super) fn drop_bytes(&mut self, id: ValueId) {
+        self.steps.note_eviction(self.values[id].bytes);
+        if let Some(Room::Card(block) | Room::Host(block)) = self.take_bytes(id) {
             block.evict();
         }
         self.reconsider_siblings(id);
     }
 
-    pub(super) fn give_block(&mut self, id: ValueId, block: Block) {
+    pub(super) fn give_bytes(&mut self, id: ValueId, room: Room) {
         self.leave_component(id);
-        self.values[id].block = Some(block);
         self.touch(id);
-        self.list(id);
+        match room {
+            Room::Card(block) => {
+                self.values[id].block = Some(block);
+                self.list(id);
+            }
+            Room::Host(block) => self.set_host_copy(id, block),
+        }
     }
 
-    pub(super) fn take_block(&mut self, id: ValueId) -> Option<Block> {
+    /// Leaves a value with no bytes, and returns its nearest block.
+    pub(super) fn take_bytes(&mut self, id: ValueId) -> Option<Room> {
         self.unlist(id);
-        let block = self.values[id].block.take()?;
+        let on_host = self.take_host_copy(id).map(Room::Host);
+        let room = self.values[id].block.take().map(Room::Card).or(on_host)?;
         self.join_component(id);
-        Some(block)
+        Some(room)
     }
 
-    /// Forgets a value that is about to lose its recipe.
+    /// From here on a value can only be spilled.
+    pub(super) fn take_recipe(&mut self, id: ValueId) -> Option<RecipeId> {
+        self.values[id].recipe?;
+        self.unlist(id);
+        self.leave_component(id);
+        let recipe = self.values[id].recipe.take();
+        self.list(id);
+        recipe
+    }
+
+    /// Forgets a value that is about to go.
     pub(super) fn forget(&mut self, id: ValueId) {
         self.unlist(id);
-        self.leave_component(id);
+        self.take_host_copy(id);
+        self.values[id].block = None;
     }
 }

@@ -18,7 +18,7 @@ const REACH: usize = 24;
 const SIBLING_SHARE: f64 = 1.0 / 16.0;
 
 impl Engine {
-    /// The modelled time that evicting a value puts at risk: that of rebuilding it, and of
+    /// The modelled time that dropping a value puts at risk: that of rebuilding it, and of
     /// rebuilding the evicted neighbours that it links.
     pub(super) fn eviction_cost(&self, id: ValueId) -> f64 {
         let components = &self.eviction.components;
@@ -42,9 +42,12 @@ impl Engine {
             next += 1;
             cost += recipe.time as f64;
             for input in
-                recipe.inputs().take(REACH).filter(|&input| !self.values[input].has_bytes())
+                recipe.inputs().take(REACH).filter(|&input| !self.values[input].is_on_card())
             {
                 match self.values[input].usage.node {
+                    _ if self.values[input].has_bytes() => {
+                        cost += self.values[input].round_trip() as f64
+                    }
                     Some(node) => cost += component_cost(node),
                     None if rebuilt.contains(&input) => {}
                     None if rebuilt.len() < REACH => rebuilt.push(input),

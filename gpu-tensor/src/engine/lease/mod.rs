@@ -48,6 +48,12 @@ pub(super) struct Leases {
     stranded: Vec<ValueId>,
 }
 
+impl Leases {
+    pub fn are_all_ended(&self) -> bool {
+        self.open.is_empty()
+    }
+}
+
 impl Engine {
     /// Gives a recipe that has just been recorded its [`Claim`].
     pub(super) fn claim(&mut self, id: RecipeId, leasing: Leasing) {

@@ -1,0 +1,9 @@
+// Does nothing for a while, so that a test can change the order in which streams get ahead.
+
+struct Arguments {
+    i64 cycles;
+};
+
+KERNEL(1) spin(const Arguments arguments) {
+    for (const i64 start = clock64(); clock64() - start < arguments.cycles;) {}
+}

@@ -17,6 +17,8 @@ const RECOMPUTE_SHARE: f64 = 0.5;
 /// A budget a tensor or two under the floor can work by luck. So this many above the answer, each
 /// a tolerance apart, must work too.
 const CONFIRMATIONS: usize = 12;
+/// A host budget that no program reaches.
+const AMPLE_HOST: ByteSize = ByteSize(1 << 44);
 
 /// Dry-runs a program, with no GPU, to learn what memory it needs.
 ///
@@ -71,10 +73,14 @@ pub struct Fit {
     pub budget: ByteSize,
     /// The most that was live.
     pub peak: ByteSize,
+    /// The [host budget](DeviceBuilder::host_budget), which is 0 if there was none.
+    pub host_budget: ByteSize,
+    /// The most that was live within that.
+    pub host_peak: ByteSize,
     /// The modelled cost of recomputing, as a share of the program's own work.
     pub extra_compute: f64,
-    /// How many times as long a step takes as with no budget, by the model: recomputing and moves.
-    /// It holds where the card is the limit, and not where the host is.
+    /// How many times as long a step takes as with no budget, by the model: recomputing, moves and
+    /// the link. It holds where the card is the limit, and not where the processor is.
     pub slowdown: f64,
     /// Whether the last step did exactly what an earlier one did, so that any number more will fit
     /// too. If not, the program takes too few steps, or they differ, or its memory grows.
@@ -89,6 +95,8 @@ pub struct Advice {
     pub smallest: Fit,
     /// A near-largest batch for the memory as it is, if there is one.
     pub batch: Option<usize>,
+    /// A host budget with which the batch fits the memory as it is, if there is one.
+    pub spilling: Option<Fit>,
 }
 
 impl<'a> Planner<'a> {
@@ -105,9 +113,9 @@ impl<'a> Planner<'a> {
         Self { device: device.dry(), batch, program: Box::new(program) }
     }
 
-    /// The peak with no budget.
+    /// The peak with no budget, and none on the host.
     pub fn peak(&self) -> Result<Peak> {
-        let device = self.device.clone().open()?;
+        let device = self.device.clone().host_budget(ByteSize(0)).open()?;
         device.log_events(true);
         (self.program)(&device, self.batch)?;
         let bytes = ByteSize(device.memory().peak_live);
@@ -121,6 +129,23 @@ impl<'a> Planner<'a> {
     /// How the program runs within `budget`, or `None` if it runs out of memory.
     pub fn fit(&self, budget: ByteSize) -> Result<Option<Fit>> {
         self.fit_batch(budget, self.batch)
+    }
+
+    /// How it runs within `budget` and a host budget that holds all that is best kept there, which
+    /// prints exactly. It is `None` if no host budget is enough.
+    pub fn fit_with_host(&self, budget: ByteSize) -> Result<Option<Fit>> {
+        let within =
+            |host| self.try_run(self.device.clone().budget(budget).host_budget(host), self.batch);
+        let Some(ample) = within(AMPLE_HOST)? else { return Ok(None) };
+        let mut bytes = ample.host_peak.0;
+        // A host that is nearly full changes the choices.
+        while bytes < AMPLE_HOST.0 {
+            bytes = printable_above(bytes + bytes / TOLERANCE);
+            if let Some(fit) = within(ByteSize(bytes))? {
+                return Ok(Some(fit));
+            }
+        }
+        Ok(Some(ample))
     }
 
     /// A budget a little above the smallest that works, which it has tried, with some larger ones.
@@ -157,10 +182,14 @@ impl<'a> Planner<'a> {
         Ok(Some(bisect(good, next, fits)?).filter(|&batch| batch > 0))
     }
 
-    /// A budget and a smaller batch, either of which gets past running out of memory at `limit`.
+    /// A budget, a smaller batch and a host budget, each of which gets past running out of memory at `limit`.
     pub fn advice(&self, limit: ByteSize) -> Result<Advice> {
         let batch = self.largest_batch(limit, self.batch.saturating_sub(1))?;
-        Ok(Advice { smallest: self.smallest_budget()?, batch })
+        Ok(Advice {
+            smallest: self.smallest_budget()?,
+            batch,
+            spilling: self.fit_with_host(limit)?,
+        })
     }
 
     fn fit_batch(&self, budget: ByteSize, batch: usize) -> Result<Option<Fit>> {
@@ -183,10 +212,14 @@ impl<'a> Planner<'a> {
             (self.program)(&device, batch)?;
         }
         let (memory, own) = (device.memory(), activity.modelled_seconds.max(1e-12));
-        let overall = 1.0 + (activity.recomputed_seconds + activity.moved_seconds) / own;
+        let overall = 1.0
+            + (activity.recomputed_seconds + activity.moved_seconds + activity.link_seconds) / own;
+        let host = memory.host.unwrap_or_default();
         Ok(Fit {
             budget: ByteSize(memory.budget.unwrap_or(memory.limit)),
             peak: ByteSize(memory.peak_live),
+            host_budget: ByteSize(host.budget),
+            host_peak: ByteSize(host.peak_live),
             extra_compute: activity.recomputed_seconds / own,
             slowdown: activity.steady_slowdown.unwrap_or(overall),
             steady: activity.steady_slowdown.is_some(),
@@ -202,7 +235,10 @@ impl fmt::Display for Advice {
         match self.batch {
             Some(batch) => write!(f, "; so does a batch of {batch} in the memory that there is"),
             None => write!(f, "; no smaller batch fits in the memory that there is"),
-        }
+        }?;
+        self.spilling.map_or(Ok(()), |Fit { host_budget, slowdown, .. }| {
+            write!(f, "; with a host budget of {host_budget} it fits as it is, and takes {slowdown:.2} times as long")
+        })
     }
 }
 

@@ -40,6 +40,8 @@ pub struct MemoryReport {
     device: Device,
     title: String,
     ledger: Ledger,
+    /// That of its host budget, if it has one.
+    host: Option<Ledger>,
 }
 
 impl MemoryReport {
@@ -51,16 +53,23 @@ impl MemoryReport {
     /// For a run that resumes after `steps`.
     pub(crate) fn start_after(steps: usize, device: &Device, title: String) -> Self {
         device.log_events(true);
-        Self { device: device.clone(), title, ledger: Ledger::new(device.take_events(), steps + 1) }
+        let host = device.memory().host.map(|_| Ledger::new(device.take_host_events(), steps + 1));
+        Self {
+            device: device.clone(),
+            title,
+            ledger: Ledger::new(device.take_events(), steps + 1),
+            host,
+        }
     }
 
     /// Marks the end of a step. Call it at the same point of each, since what is live here is
     /// compared from step to step. Events wait in host memory until then, at about 80 bytes each.
     pub fn end_step(&mut self, loss: Option<f32>) {
-        self.ledger.take(self.device.take_events());
+        self.catch_up();
         // A dry run reads zeros, which are no losses.
         let loss = loss.filter(|_| self.device.kind() != DeviceKind::DryRun);
         self.ledger.end_step(loss, self.device.activity().recipes);
+        self.host.iter_mut().for_each(|host| host.end_step(None, 0));
     }
 
     /// Writes the page for all that has happened so far, also in a step that failed.
@@ -69,14 +78,20 @@ impl MemoryReport {
         files::write(path, self.page().as_bytes())
     }
 
-    fn data(&mut self) -> serde_json::Value {
+    fn catch_up(&mut self) {
         self.ledger.take(self.device.take_events());
+        self.host.iter_mut().for_each(|host| host.take(self.device.take_host_events()));
+    }
+
+    fn data(&mut self) -> serde_json::Value {
+        self.catch_up();
         self.ledger.keep_peak_step();
         json!({
             "title": self.title,
             "device": format!("{} ({})", self.device, self.device.description()),
             "purposes": PURPOSES.map(|purpose| purpose.to_string()),
             "ledger": self.ledger,
+            "host": self.host,
         })
     }
 

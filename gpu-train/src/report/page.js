@@ -1,4 +1,4 @@
-const { title, device, purposes, ledger } = JSON.parse(byId("data").textContent);
+const { title, device, purposes, ledger, host } = JSON.parse(byId("data").textContent);
 const { sites, peak, steps } = ledger;
 
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
@@ -7,7 +7,8 @@ const percent = (part, whole) => `${(whole ? (100 * part) / whole : 0).toFixed(1
 const purposeOf = (site) => html("span", {}, swatch(colour(site.purpose)), purposes[site.purpose]);
 const gain = ({ first, last }) => last - first;
 const perStep = (growth) => gain(growth) / (steps - 1);
-const grown = largest(sites, (site) => gain(site.growth));
+const everySite = [...sites, ...(host?.sites ?? [])];
+const grown = largest(everySite, (site) => gain(site.growth));
 const leaks = grown.filter((site) => site.growth.leaks);
 
 // A long path is cut to its last two parts, and is whole under the pointer.
@@ -34,9 +35,9 @@ function table(id, headings, items, cells, ifEmpty, shown = 8) {
 }
 
 // Adds up the sites that have the same key, such as two calls on one line.
-function grouped(key, amount) {
+function grouped(key, amount, among = sites) {
   const groups = new Map();
-  for (const site of sites) {
+  for (const site of among) {
     const empty = { ...site, key: key(site), bytes: 0, count: 0, stack: purposes.map(() => 0) };
     const group = groups.get(empty.key) ?? empty;
     group.bytes += amount(site).bytes;
@@ -57,10 +58,10 @@ function showAlerts() {
   const alert = (lead, ...rest) =>
     byId("alerts").append(html("p", {}, html("strong", {}, `${lead} `), ...rest));
   const call = (site) => [place(site), site.label && ` (${site.label})`];
-  if (ledger.refused) {
-    const [site, bytes] = ledger.refused;
-    const when = `There was no room for ${size(bytes)} in step ${count(ledger.now.step)}, at `;
-    alert("Out of memory.", when, ...call(sites[site]), ".");
+  for (const [side, where] of [[ledger, ""], [host, " on the host"]].filter(([side]) => side?.refused)) {
+    const [site, bytes] = side.refused;
+    const when = `There was no room${where} for ${size(bytes)} in step ${count(side.now.step)}, at `;
+    alert("Out of memory.", when, ...call(side.sites[site]), ".");
   }
   if (leaks.length) {
     const others = leaks.length > 1 ? ` See below for ${counted(leaks.length - 1, "other")}.` : "";
@@ -82,10 +83,11 @@ function showFigures() {
   figure("Peak", size(peak.live), `in ${counted(sum(sites, (site) => site.at_peak.count), "block")}`);
   if (peak.budget === null) figure("Budget", "none", "all that the device can give");
   else figure("Budget", size(peak.budget), `${percent(peak.live, peak.budget)} used at the peak`);
+  if (host) figure("On the host", size(host.peak.live), `at its peak, of ${size(host.peak.budget)}`);
   const evictions = counted(sum(sites, (site) => site.evicted.count), "tensor");
-  figure("Evicted", size(sum(sites, (site) => site.evicted.bytes)), `${evictions}, to recompute`);
+  figure("Evicted", size(sum(sites, (site) => site.evicted.bytes)), `${evictions}, to ${host ? "fetch or " : ""}recompute`);
   figure("Moved", size(ledger.moved.bytes), `${counted(ledger.moved.count, "move")}, to close holes`);
-  const growth = sum(sites, (site) => gain(site.growth));
+  const growth = sum(everySite, (site) => gain(site.growth));
   const kept = ends.length ? `${size(ends.at(-1).live)} live between steps` : "no step has ended";
   figure("Growth", `${growth > 0 ? "+" : ""}${size(growth)}`, kept, leaks.length ? "alarm" : "");
 }
@@ -95,6 +97,9 @@ function showTables() {
   const lines = grouped(line, (site) => site.at_peak);
   const holder = (g) => [place(g), g.label, purposeOf(g), count(g.count), size(g.bytes), bar(g, lines)];
   table("by-line", ["Line", "Call", "Purpose", ">Blocks", ">Size", ""], lines, holder, "Nothing.");
+  const spilled = grouped(line, (site) => site.at_peak, host?.sites ?? []);
+  const keeper = (g) => [place(g), purposeOf(g), size(g.bytes), bar(g, spilled)];
+  table("host-by-line", ["Line", "Purpose", ">Size", ""], spilled, keeper, "Nothing.");
 
   const module = ({ label }) => (label.includes("::") ? label.split("::")[0] : "plain ops");
   const modules = grouped(module, (site) => site.at_peak);
@@ -131,6 +136,7 @@ function showCharts() {
   const caption = "allocations and frees, in order";
   stackChart("peak-step", ledger.peak_step.points, purposes, 270, caption);
   stackChart("run", runColumns(ledger.run), purposes, 190, caption);
+  if (host) stackChart("host-run", runColumns(host.run), purposes, 190, caption);
   const ends = ledger.step_ends.points, losses = ends.filter((end) => end.losses);
   lineChart("loss", losses, (end) => end.loss / end.losses, numberAxis, (loss) => loss.toPrecision(5));
   lineChart("between", ends, (end) => end.live, (all) => byteAxis(1.1 * Math.max(...all)), size);
@@ -144,9 +150,11 @@ const when = isWhole ? `Step ${count(peak.step)}` : steps ? "After the last whol
 byId("peak-title").append(`${when}, with the peak`);
 purposes.forEach((name, n) => {
   const amount = html("span", { class: "muted" }, size(peak.stack[n]));
-  const isUsed = [...ledger.peak_step.points, ...ledger.run.points].some((point) => point.stack[n]);
+  const points = [...ledger.peak_step.points, ...ledger.run.points, ...(host?.run.points ?? [])];
+  const isUsed = points.some((point) => point.stack[n]);
   if (isUsed) byId("legend").append(html("li", {}, swatch(colour(n)), `${name} `, amount));
 });
+byId("host").hidden = !host;
 showAlerts();
 showFigures();
 showTables();

@@ -2,7 +2,7 @@
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command};
-use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, OutOfMemory};
+use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind};
 use gpu_train::{Checkpoint, Error, Planner, ProcessGroup, Rank, Result};
 
 use crate::failure::Failure;
@@ -102,12 +102,13 @@ impl<R: Recipe> Job<R> {
         device.seed(self.settings.seed).precision(self.settings.precision)
     }
 
-    pub fn planner(&self, device: DeviceBuilder) -> Planner<'_> {
-        Planner::new(self.configure(device), self.settings.batch, |device, batch| {
+    pub fn planner(&self, device: DeviceBuilder) -> Result<Planner<'_>> {
+        let device = self.configure(device).host_budget(self.options.hardware.host_budget()?);
+        Ok(Planner::new(device, self.settings.batch, |device, batch| {
             let group = ProcessGroup::join(self.rank, device, "")?;
             let run = Run::rehearsal(device, &group, &self.settings, batch);
             self.recipe.train(&self.input.data, &run).map(drop)
-        })
+        }))
     }
 
     /// Returns the result, if this is the rank that shows it.
@@ -124,7 +125,7 @@ impl<R: Recipe> Job<R> {
         let builder = hardware.builder();
         let device = match hardware.open(self.configure(hardware.builder_for(self.rank)?)) {
             Ok(device) => device,
-            Err(error) => return Err(self.failure(error, builder)),
+            Err(error) => return Err(self.failure(error, builder, None)),
         };
         if out.is_none() {
             note("there is no --out, so nothing will be saved");
@@ -137,7 +138,9 @@ impl<R: Recipe> Job<R> {
             Err(error) => {
                 group.leave(&error);
                 let is_cpu = device.kind() == DeviceKind::Cpu;
-                return Err(self.failure(error, if is_cpu { Device::cpu() } else { builder }));
+                let (builder, limit) =
+                    (if is_cpu { Device::cpu() } else { builder }, device.memory().limit);
+                return Err(self.failure(error, builder, Some(limit)));
             }
         };
         if self.rank.index() > 0 {
@@ -147,9 +150,11 @@ impl<R: Recipe> Job<R> {
         Ok(Some(outcome.render(&device, self.options.json)?))
     }
 
-    /// Out of memory, adds a search for a budget and a batch that fit on `device`.
-    fn failure(self, error: Error, device: DeviceBuilder) -> Failure {
-        let Some(&OutOfMemory { limit, .. }) = error.out_of_memory() else { return error.into() };
-        Failure::with_advice(error, move || self.planner(device).advice(ByteSize(limit)))
+    /// Out of memory, adds a search for what fits on `device`. If that was opened, it has its own
+    /// `limit`, since the error's may be the host's.
+    fn failure(self, error: Error, device: DeviceBuilder, limit: Option<usize>) -> Failure {
+        let Some(report) = error.out_of_memory() else { return error.into() };
+        let limit = ByteSize(limit.unwrap_or(report.limit));
+        Failure::with_advice(error, move || self.planner(device)?.advice(limit))
     }
 }

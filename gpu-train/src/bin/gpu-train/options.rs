@@ -62,6 +62,10 @@ pub struct Hardware {
     /// The most device memory to use, such as 512MiB or 80% [default: all that there is]
     #[arg(long, value_name = "SIZE")]
     pub budget: Option<Budget>,
+
+    /// The most host memory for what does not fit the device, such as 32GiB or 50% [default: none]
+    #[arg(long, value_name = "SIZE")]
+    host_budget: Option<Budget>,
 }
 
 /// How any recipe is trained. A checkpoint keeps these, with the recipe's own flags.
@@ -115,18 +119,17 @@ impl Hardware {
         }
     }
 
-    /// Opens the device within its budget, and says which it is and why.
+    /// It is 0 if none was given. A share is of what this process can have.
+    pub fn host_budget(&self) -> Result<ByteSize> {
+        self.host_budget.map_or(Ok(ByteSize(0)), |budget| size_on(Device::cpu().threads(1), budget))
+    }
+
+    /// Opens the device within its budgets, and says which it is and why.
     pub fn open(&self, mut builder: DeviceBuilder) -> Result<Device> {
-        if let Some(Budget::Size(size)) = self.budget {
-            builder = builder.budget(size);
+        if let Some(budget) = self.budget {
+            builder = builder.clone().budget(size_on(builder, budget)?);
         }
-        let device = builder.open()?;
-        if let Some(share) = self.budget.filter(|budget| !matches!(budget, Budget::Size(_))) {
-            if device.kind() == DeviceKind::DryRun {
-                return Err(Error::Usage("a dry run has no memory to take a share of".into()));
-            }
-            device.set_budget(Some(share.of(ByteSize(device.memory().limit))))?;
-        }
+        let device = builder.host_budget(self.host_budget()?).open()?;
         let why = match (device.why_no_gpu(), &self.device, device.kind()) {
             (Some(error), ..) => format!("because no GPU can be used: {error}"),
             (None, None, DeviceKind::Cuda(0)) => "because it is the first GPU".into(),
@@ -135,6 +138,19 @@ impl Hardware {
         };
         say(format_args!("device: {device} ({}), {why}", device.description()));
         Ok(device)
+    }
+}
+
+/// For a share, it opens the device to see what there is.
+fn size_on(device: DeviceBuilder, budget: Budget) -> Result<ByteSize> {
+    if let Budget::Size(size) = budget {
+        return Ok(size);
+    }
+    match device.open()? {
+        device if device.kind() == DeviceKind::DryRun => {
+            Err(Error::Usage("a dry run has no memory to take a share of".into()))
+        }
+        device => Ok(budget.of(ByteSize(device.memory().limit))),
     }
 }
 

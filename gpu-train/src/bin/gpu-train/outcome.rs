@@ -1,7 +1,7 @@
 //! The result of a run, for people or as JSON.
 
 use gpu_nn::Module;
-use gpu_tensor::{ByteSize, Device, DeviceKind, Parameter};
+use gpu_tensor::{Activity, ByteSize, Device, DeviceKind, Parameter};
 use gpu_train::{Checksum, History, Result, checksum};
 use serde_json::{Map, Value, json};
 
@@ -53,6 +53,13 @@ impl Outcome {
             "peak_live_bytes": memory.peak_live,
             "peak_reserved_bytes": memory.peak_reserved,
         });
+        if let Some(host) = &memory.host {
+            let Activity { uploaded_bytes: up, downloaded_bytes: down, .. } = device.activity();
+            let [peak, crossed] = [host.peak_live, (up + down) as usize].map(ByteSize);
+            lines.push(format!("on the host: a peak of {peak}, and {crossed} over the link"));
+            json["peak_host_bytes"] = host.peak_live.into();
+            (json["uploaded_bytes"], json["downloaded_bytes"]) = (up.into(), down.into());
+        }
         let learned = first_loss.zip(final_loss).filter(|_| device.kind() != DeviceKind::DryRun);
         if let Some((first, last)) = learned {
             let checksum = self.checksum()?;

@@ -187,6 +187,8 @@ impl Findings {
             let nccl = self.library_trial("NCCL", trials::nccl(device()), packages.nccl);
             verdict = verdict.and(if cards > 1 { nccl } else { Ok(()) });
         }
+        // Only a host budget needs it.
+        let _ = self.trial("link", trials::link(device()));
         let reference = training::reference()?;
         // Without tensor cores for it, TF32 is `f32` again.
         let tf32 = card.architecture().has_bf16_and_tf32.then_some(Precision::Tf32);

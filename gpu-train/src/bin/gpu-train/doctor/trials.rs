@@ -69,6 +69,24 @@ pub fn nccl(device: DeviceBuilder) -> Outcome {
     Ok("a group of one rank averages a tensor".into())
 }
 
+/// Times a sum over more than the budget, which is read where it lies on the host.
+pub fn link(device: DeviceBuilder) -> Outcome {
+    let device = device.budget(BUDGET).host_budget(ByteSize(4 * BUDGET.0)).open()?;
+    let len = 2 * BUDGET.0 / size_of::<i64>();
+    let ones = Parameter::buffer(Tensor::ones(&[len], DType::I64, &device)?)?;
+    let mut least = Duration::MAX;
+    for _ in 0..3 {
+        let start = Instant::now();
+        let sum = ones.tensor().sum(..)?.item::<i64>()?;
+        least = least.min(start.elapsed());
+        if sum != len as i64 {
+            return Err(format!("a sum of {len} ones on the host is {sum}").into());
+        }
+    }
+    let gib = (2 * BUDGET.0) as f64 / least.as_secs_f64() / f64::from(1 << 30);
+    Ok(format!("a host budget works; to plan for it, give --link-rate {gib:.1}GiB"))
+}
+
 /// Normal numbers that are drawn on the CPU, and so are the same for every device.
 pub fn random(shape: &[usize], seed: u64, device: &Device) -> gpu_tensor::Result<Tensor> {
     let drawn = Generator::new(seed).randn(shape, DType::F32, &Device::cpu().threads(1).open()?)?;
@@ -146,6 +164,8 @@ mod tests {
             assert!(trial(Device::cpu()).unwrap().contains("agree"));
             assert!(trial(Device::dry_run()).unwrap_err().to_string().contains("wrong by 1.0e0"));
         }
+        assert!(link(Device::cpu()).unwrap().contains("--link-rate"));
+        assert!(link(Device::dry_run()).unwrap_err().to_string().ends_with("on the host is 0"));
         assert!(compare(&vec![vec![f32::NAN]], &vec![vec![1.0]], 1.0).is_err());
     }
 }

@@ -1,7 +1,7 @@
 //! Running out of memory at every point of an update.
 
 use gpu_benches::Case;
-use gpu_tensor::{Device, DeviceBuilder};
+use gpu_tensor::{ByteSize, Device, DeviceBuilder};
 use gpu_train::checksum;
 
 /// Each with the number of updates that come first. The sixth of `wgan` is the generator's.
@@ -13,10 +13,12 @@ const CASES: [(&str, usize); 5] = [
     ("wgan batch=2 hidden=64 batchnorm=1", 5),
 ];
 
-fn assert_every_failure_is_undone(device: DeviceBuilder) {
-    let device = device.open().unwrap();
-    let (seed, baseline) = (device.generator().state(), device.memory().live);
+/// With `spilling`, a case has half of the memory that it keeps between updates.
+fn assert_every_failure_is_undone(device: DeviceBuilder, spilling: bool) {
     for (case, earlier_updates) in CASES {
+        let host = ByteSize(if spilling { 64 << 20 } else { 0 });
+        let device = device.clone().host_budget(host).open().unwrap();
+        let (seed, baseline) = (device.generator().state(), device.memory().live);
         let start = || {
             device.generator().set_state(seed);
             let mut workload = Case::parse(case).unwrap().build(&device).unwrap();
@@ -25,17 +27,22 @@ fn assert_every_failure_is_undone(device: DeviceBuilder) {
         };
         // The second update would show any harm to the optimizer's state or to the generator.
         let finish = |mut workload: Box<dyn gpu_benches::Workload>| {
-            let live = device.memory().live;
+            // Where a value is kept depends on what was tried.
+            let live = Some(device.memory().live).filter(|_| !spilling);
             let first = checksum(workload.results()).unwrap();
             workload.update().unwrap();
             (live, first, checksum(workload.results()).unwrap())
         };
 
+        if spilling {
+            let (_workload, kept) = (start(), device.memory().live - baseline);
+            device.set_budget(Some(ByteSize(baseline + kept / 2))).unwrap();
+        }
         let mut workload = start();
         let before = device.activity().allocations;
         device.attempt(|| workload.update()).unwrap();
         let allocations = device.activity().allocations - before;
-        assert!(allocations > 10, "{case}");
+        assert!(allocations > 10 && spilling == (device.activity().uploaded_bytes > 0), "{case}");
         let clean = finish(workload);
 
         for k in 0..allocations {
@@ -45,21 +52,35 @@ fn assert_every_failure_is_undone(device: DeviceBuilder) {
             let error = device.attempt(|| workload.update()).expect_err(&format!("{case}, {k}"));
             assert!(error.is_out_of_memory(), "{case}, allocation {k}: {error}");
             // It can be less: `conv` starts by dropping its last gradients.
-            assert!(device.memory().live <= live, "{case}, allocation {k}: {}", device.memory());
+            let memory = device.memory();
+            assert!(memory.live <= live || spilling, "{case}, allocation {k}: {memory}");
             device.attempt(|| workload.update()).unwrap();
             assert_eq!(finish(workload), clean, "{case}, allocation {k}: {error}");
-            assert_eq!(device.memory().live, baseline, "{case}, allocation {k}");
+            let memory = device.memory();
+            let held = memory.live + memory.host.map_or(0, |host| host.live);
+            assert_eq!(held, baseline, "{case}, allocation {k}");
         }
     }
 }
 
 #[test]
 fn failing_any_allocation_leaks_nothing_and_the_retry_equals_a_clean_run() {
-    assert_every_failure_is_undone(Device::cpu().threads(1));
+    assert_every_failure_is_undone(Device::cpu().threads(1), false);
+}
+
+#[test]
+fn the_same_holds_while_values_spill() {
+    assert_every_failure_is_undone(Device::cpu().threads(1), true);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn failing_any_allocation_on_a_gpu_leaks_nothing_and_the_retry_equals_a_clean_run() {
-    assert_every_failure_is_undone(Device::cuda(0));
+    assert_every_failure_is_undone(Device::cuda(0), false);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_same_holds_on_a_gpu_while_values_spill() {
+    assert_every_failure_is_undone(Device::cuda(0), true);
 }

@@ -39,6 +39,9 @@ struct Arguments {
     /// The most memory to use, such as 128MiB.
     #[arg(long)]
     budget: Option<ByteSize>,
+    /// The most host memory for what does not fit that.
+    #[arg(long, default_value = "0")]
+    host_budget: ByteSize,
 }
 
 fn images(device: &Device) -> gpu_tensor::Result<Tensor> {
@@ -88,8 +91,8 @@ fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
 
 fn main() -> Result<ExitCode> {
     let arguments = Arguments::parse();
-    let device = arguments.device.parse::<DeviceBuilder>()?.open()?;
-    device.set_budget(arguments.budget)?;
+    let device = arguments.device.parse::<DeviceBuilder>()?.host_budget(arguments.host_budget);
+    let device = arguments.budget.into_iter().fold(device, DeviceBuilder::budget).open()?;
     let model = ResNet::resnet18(1000, &device)?;
     println!("{} on {device}", safetensors::load(&model, &arguments.weights)?);
 

@@ -17,6 +17,8 @@ use crate::engine::{Engine, Settings, Spill};
 
 /// What the rings are sized for with no budget. Most cards have more, so a dry run can know it.
 const ASSUMED_BUDGET: usize = 3 << 30;
+/// Their size under [`DeviceBuilder::link_stress`].
+const TINY_RINGS: usize = 32 << 10;
 
 /// A device that is yet to be opened. It parses from `auto`, `cuda`, `cuda:N`, `cpu` or `dry-run`.
 #[derive(Clone, Debug)]
@@ -29,7 +31,7 @@ pub struct DeviceBuilder {
     budget: Option<ByteSize>,
     host_budget: Option<ByteSize>,
     link_rate: ByteSize,
-    link_delays: Option<u64>,
+    link_stress: Option<u64>,
     seed: u64,
     precision: Precision,
     settings: Settings,
@@ -49,7 +51,7 @@ impl DeviceBuilder {
             budget: None,
             host_budget: None,
             link_rate: ByteSize(50 << 30),
-            link_delays: None,
+            link_stress: None,
             seed: 0,
             precision: Precision::F32,
             settings: Settings { fusion: true, recompute: true, max_recompute: 20.0 },
@@ -62,8 +64,8 @@ impl DeviceBuilder {
         }
     }
 
-    /// A [dry run](Device::dry_run) with these settings and no budget but the host's. It allocates as the CPU does
-    /// if that is what was asked for, and otherwise as a GPU does.
+    /// A [dry run](Device::dry_run) with these settings and no budget but the host's. It allocates
+    /// as the CPU does if that is what was asked for, and otherwise as a GPU does.
     pub fn dry(self) -> Self {
         Self { kind: Some(DeviceKind::DryRun), budget: None, ..self }
     }
@@ -87,10 +89,10 @@ impl DeviceBuilder {
         Self { link_rate: per_second, ..self }
     }
 
-    /// Holds up each stream of a GPU's transfers at random, to bring out races.
+    /// Brings out races: a GPU's rings are tiny, and each stream of its transfers is held up at random.
     #[doc(hidden)]
-    pub fn link_delays(self, seed: u64) -> Self {
-        Self { link_delays: Some(seed), ..self }
+    pub fn link_stress(self, seed: u64) -> Self {
+        Self { link_stress: Some(seed), ..self }
     }
 
     /// Seeds the device's generator. The default is 0.
@@ -193,8 +195,8 @@ impl DeviceBuilder {
             Some(budget) => {
                 let share =
                     self.budget.map_or(arena.stats().limit.min(ASSUMED_BUDGET), |budget| budget.0);
-                let rings =
-                    arena.allocate(if is_card { Rings::within(share).bytes } else { 0 }, tag)?;
+                let bytes = self.link_stress.map_or(Rings::within(share).bytes, |_| TINY_RINGS);
+                let rings = arena.allocate(if is_card { bytes } else { 0 }, tag)?;
                 let host = self.host_arena(kind, &mut *backend, &rings, budget)?;
                 Some(Spill::new(host, rings, self.link_rate.0 as f64))
             }
@@ -249,7 +251,7 @@ impl DeviceBuilder {
                 let stream = cuda.open_link(
                     rings.pin().address(),
                     Rings { bytes: rings.len() },
-                    self.link_delays,
+                    self.link_stress,
                 )?;
                 (builder.page_locked(&stream)?, 0)
             }

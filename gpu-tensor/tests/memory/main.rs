@@ -13,6 +13,7 @@ mod random_programs;
 mod recompute;
 mod recovery;
 mod replay;
+mod spilling;
 mod stand_in;
 mod updates;
 
@@ -43,6 +44,17 @@ fn live(device: &Device) -> usize {
 fn peak(device: &Device) -> usize {
     let memory = device.memory();
     memory.peak_live - memory.workspace
+}
+
+/// Live bytes on the host, and their peak.
+fn on_host(device: &Device) -> (usize, usize) {
+    device.memory().host.map_or((0, 0), |host| (host.live, host.peak_live))
+}
+
+/// The bytes that have come up the link, and gone down.
+fn crossed(device: &Device) -> [u64; 2] {
+    let activity = device.activity();
+    [activity.uploaded_bytes, activity.downloaded_bytes]
 }
 
 /// A real tensor of normal numbers.

@@ -214,12 +214,13 @@ fn placements(model: &Model, shape: &Shape, device: &Device) -> Result<Vec<(usiz
     Ok(placed.collect())
 }
 
-fn check(shape: &Shape) -> Result<(), TestCaseError> {
-    let room = floor(shape)? * 5 / 4;
-    let tight = with_room(Device::cpu().threads(1).max_recompute(200.0), room);
+fn check_within(shape: &Shape, room: usize, host: ByteSize) -> Result<(), TestCaseError> {
+    let open =
+        |device: DeviceBuilder| with_room(device.max_recompute(200.0).host_budget(host), room);
+    let tight = open(Device::cpu().threads(1));
     prop_assert!(train(shape, 2, &tight)? == train(shape, 2, &cpu())?, "the budget changed a bit");
 
-    let device = dry_run(room);
+    let device = open(Device::dry_run());
     device.log_events(true);
     let model = Model::new(&device)?;
     let steps = (0..5).map(|_| placements(&model, shape, &device)).collect::<Result<Vec<_>>>()?;
@@ -239,7 +240,12 @@ proptest! {
 
     #[test]
     fn every_budget_from_the_floor_up_fits_with_the_same_bits_in_steady_steps(shape in shapes()) {
-        check(&shape)?;
+        check_within(&shape, floor(&shape)? * 5 / 4, ByteSize(0))?;
+    }
+
+    #[test]
+    fn with_a_host_budget_the_floor_is_that_of_one_op(shape in shapes()) {
+        check_within(&shape, 3 * WIDEST * shape.tensor_bytes(), ByteSize(256 * MIB))?;
     }
 }
 

@@ -1,4 +1,5 @@
-//! Random programs give the same bits at every budget and with fusion on or off, or a clean error.
+//! Random programs give the same bits at every pair of budgets and with fusion on or off, or a clean
+//! error.
 
 use gpu_tensor::{Backward, KeepDim, Update};
 use proptest::prelude::*;
@@ -111,24 +112,55 @@ fn run(steps: &[Step], device: &Device) -> Result<Vec<Vec<u8>>> {
     Ok(seen)
 }
 
-fn check(builder: &DeviceBuilder, steps: &[Step], tensors: usize) -> Result<(), TestCaseError> {
-    let expected = run(steps, &builder.clone().fusion(false).recompute(false).open()?)?;
+/// How many tensors fit on the card, and on the host.
+type Room = (usize, usize);
+
+/// Returns whether the program fitted.
+fn check_within(
+    builder: DeviceBuilder,
+    (card, host): Room,
+    steps: &[Step],
+    expected: &[Vec<u8>],
+) -> Result<bool, TestCaseError> {
+    let builder = builder.host_budget(ByteSize(host * TENSOR_BYTES));
+    let [device, dry] =
+        [builder.clone(), builder.dry()].map(|builder| with_room(builder, card * TENSOR_BYTES));
+    let result = run(steps, &device);
+    prop_assert_eq!(run(steps, &dry).is_ok(), result.is_ok());
+    match &result {
+        Ok(seen) => prop_assert!(seen == expected, "a budget changed a result"),
+        Err(error) => prop_assert!(error.is_out_of_memory(), "{}", error),
+    }
+    prop_assert!(peak(&device) <= card * TENSOR_BYTES && on_host(&device).1 <= host * TENSOR_BYTES);
+    let account = |it: &Device| (peak(it), on_host(it), crossed(it), it.activity().evictions);
+    prop_assert_eq!(account(&dry), account(&device));
+    prop_assert_eq!((live(&device), on_host(&device).0, device.activity().recipes), (0, 0, 0));
+    Ok(result.is_ok())
+}
+
+fn plainly(builder: &DeviceBuilder, steps: &[Step]) -> Result<Vec<Vec<u8>>> {
+    run(steps, &builder.clone().fusion(false).recompute(false).open()?)
+}
+
+fn check(builder: &DeviceBuilder, steps: &[Step], rooms: &[Room]) -> Result<(), TestCaseError> {
+    let expected = plainly(builder, steps)?;
     prop_assert!(run(steps, &builder.clone().open()?)? == expected, "fusion changed a result");
-    for fusion in [true, false] {
-        let [device, dry] = [builder.clone(), Device::dry_run()]
-            .map(|builder| with_room(builder.fusion(fusion), tensors * TENSOR_BYTES));
-        let result = run(steps, &device);
-        prop_assert_eq!(run(steps, &dry).is_ok(), result.is_ok());
-        match result {
-            Ok(seen) => prop_assert!(seen == expected, "the budget changed a result"),
-            Err(error) => prop_assert!(error.is_out_of_memory(), "{}", error),
-        }
-        prop_assert!(peak(&device) <= tensors * TENSOR_BYTES);
-        prop_assert_eq!(
-            (peak(&dry), dry.activity().evictions),
-            (peak(&device), device.activity().evictions)
-        );
-        prop_assert_eq!((live(&device), device.activity().recipes), (0, 0));
+    for (fusion, &room) in rooms.iter().flat_map(|room| [(true, room), (false, room)]) {
+        check_within(builder.clone().fusion(fusion), room, steps, &expected)?;
+    }
+    Ok(())
+}
+
+/// With no recomputing, all that leaves the card crosses the link. It must fit.
+fn check_spilling(
+    builder: DeviceBuilder,
+    steps: &[Step],
+    card: usize,
+) -> Result<(), TestCaseError> {
+    let expected = plainly(&builder, steps)?;
+    for recompute in [true, false] {
+        let builder = builder.clone().recompute(recompute);
+        prop_assert!(check_within(builder, (card, 1024), steps, &expected)?, "it did not fit");
     }
     Ok(())
 }
@@ -141,8 +173,13 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn neither_the_budget_nor_fusion_changes_a_result(steps in programs(), tensors in 5..24usize) {
-        check(&Device::cpu(), &steps, tensors)?;
+    fn neither_the_budget_nor_fusion_changes_a_result(steps in programs(), card in 5..24usize, host in 1..16usize) {
+        check(&Device::cpu(), &steps, &[(card, 0), (card / 2 + 1, host)])?;
+    }
+
+    #[test]
+    fn with_enough_on_the_host_any_program_fits_a_few_tensors(steps in programs(), card in 5..9usize) {
+        check_spilling(Device::cpu(), &steps, card)?;
     }
 }
 
@@ -151,7 +188,18 @@ proptest! {
 
     #[test]
     #[ignore = "needs a GPU"]
-    fn on_a_gpu_neither_the_budget_nor_fusion_changes_a_result(steps in programs(), tensors in 12..16usize) {
-        check(&Device::cuda(0), &steps, tensors)?;
+    fn on_a_gpu_neither_the_budget_nor_fusion_changes_a_result(steps in programs(), card in 12..16usize) {
+        check(&Device::cuda(0).link_stress(1), &steps, &[(card, 0), (card / 2, 64)])?;
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(100) })]
+
+    /// With no fusion there are few kernels to compile, so many programs can run.
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn on_a_gpu_transfers_race_with_nothing(steps in programs(), card in 5..9usize, seed: u64) {
+        check_spilling(Device::cuda(0).fusion(false).link_stress(seed), &steps, card)?;
     }
 }

@@ -60,8 +60,7 @@ fn a_large_freed_buffer_can_be_had_again() -> Result<()> {
 }
 
 /// A step with dropout, a running statistic and two weights. Returns all that it changes.
-fn noisy_step(fail_after: Option<u64>) -> Result<Option<Vec<Vec<f32>>>> {
-    let device = cpu();
+fn noisy_step(device: Device, fail_after: Option<u64>) -> Result<Option<Vec<Vec<f32>>>> {
     let weights = [weight(8, &device)?, weight(8, &device)?];
     let (x, running) = (randn(&[4, 8], &device), Parameter::buffer(randn(&[8], &device))?);
     let step = || {
@@ -77,14 +76,16 @@ fn noisy_step(fail_after: Option<u64>) -> Result<Option<Vec<Vec<f32>>>> {
             update.commit()
         })
     };
-    let baseline = live(&device);
+    // A failed step may leave a value on either side, or on both.
+    let held = || if device.memory().host.is_some() { 0 } else { live(&device) };
+    let baseline = held();
     device.fail_allocation(fail_after);
     match step() {
         Ok(()) if fail_after.is_some() => return Ok(None),
         Ok(()) => {}
         Err(error) => {
             assert!(error.is_out_of_memory(), "{error}");
-            assert_eq!((live(&device), device.activity().recipes), (baseline, 0));
+            assert_eq!((held(), device.activity().recipes), (baseline, 0));
             step()?;
         }
     }
@@ -95,10 +96,19 @@ fn noisy_step(fail_after: Option<u64>) -> Result<Option<Vec<Vec<f32>>>> {
 
 #[test]
 fn a_retry_after_any_failed_allocation_equals_a_clean_run() -> Result<()> {
-    let clean = noisy_step(None)?.unwrap();
-    let retries: Vec<_> = (0..).map_while(|after| noisy_step(Some(after)).unwrap()).collect();
-    assert!(retries.len() > 8);
-    assert!(retries.iter().all(|retry| *retry == clean));
+    let clean = noisy_step(cpu(), None)?.unwrap();
+    let spilling = || with_room(Device::cpu().host_budget(ByteSize(MIB)), KIB);
+    for open in [cpu, spilling] {
+        let retry = |after| {
+            let device = open();
+            let changed = noisy_step(device.clone(), Some(after)).unwrap();
+            assert_eq!((live(&device), on_host(&device).0), (0, 0));
+            changed
+        };
+        let retries: Vec<_> = (0..).map_while(retry).collect();
+        assert!(retries.len() > 8);
+        assert!(retries.iter().all(|retry| *retry == clean));
+    }
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use gpu_tensor::{ByteSize, Event, Parameter, Purpose, Tag, Tensor};
+use gpu_tensor::{ByteSize, DeviceBuilder, Event, Parameter, Purpose, Tag, Tensor};
 use serde_json::Value;
 
 use super::*;
@@ -15,7 +15,15 @@ fn ones(device: &Device) -> Tensor {
 /// Ten steps of a chain of products that does not fit its budget. Each leaks a block, on the line
 /// that is returned.
 fn leaky_run() -> (MemoryReport, u32) {
-    let device = Device::cpu().budget(ByteSize(32 * BLOCK)).open().unwrap();
+    leaky_run_on(Device::cpu().budget(ByteSize(32 * BLOCK)))
+}
+
+fn spilling() -> DeviceBuilder {
+    Device::cpu().budget(ByteSize(8 * BLOCK)).host_budget(ByteSize(256 * BLOCK))
+}
+
+fn leaky_run_on(device: DeviceBuilder) -> (MemoryReport, u32) {
+    let device = device.open().unwrap();
     let weight = Parameter::new(ones(&device)).unwrap();
     let (mut report, mut kept, mut line) = (MemoryReport::start(&device, HOSTILE), vec![], 0);
     for step in 0..10 {
@@ -61,6 +69,16 @@ fn a_leak_is_traced_to_its_line() {
     assert_eq!((&leaks[0]["file"], &leaks[0]["line"]), (&file!().into(), &line.into()));
     assert_eq!(leaks[0]["growth"]["last"], 10 * BLOCK);
     assert_eq!(data["ledger"]["recipes"]["leaks"], false);
+}
+
+#[test]
+fn a_leak_that_spills_is_traced_on_the_host() {
+    let (mut report, line) = leaky_run_on(spilling());
+    let host = &report.data()["host"];
+    assert_eq!(host["peak"]["live"], report.device.memory().host.unwrap().peak_live);
+    let sites = host["sites"].as_array().unwrap();
+    let leaks: Vec<_> = sites.iter().filter(|site| site["growth"]["leaks"] == true).collect();
+    assert!(leaks.len() == 1 && leaks[0]["line"] == line, "{leaks:?}");
 }
 
 #[test]
@@ -135,6 +153,9 @@ fn a_browser_draws_the_page_and_keeps_names_as_text() {
         assert!(page.contains(part), "{part} is not in {page}");
     }
     assert_eq!(page.matches("<svg").count(), 4);
+    let page = rendered(&mut leaky_run_on(spilling()).0);
+    assert!(page.contains("On the host") && page.contains(&leak) && !page.contains("hidden"));
+    assert_eq!(page.matches("<svg").count(), 5);
 
     let page = rendered(&mut million_events());
     assert!(

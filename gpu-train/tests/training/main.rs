@@ -12,5 +12,6 @@ mod ranks;
 mod recipes;
 mod report;
 mod resuming;
+mod spilling;
 mod text;
 mod trainer;

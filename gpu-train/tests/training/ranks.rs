@@ -17,7 +17,7 @@ fn finish(child: Child) -> Outcome {
     child.wait_with_output().unwrap().into()
 }
 
-fn on_two(workspace: &Workspace, arguments: &str) -> [Outcome; 2] {
+pub fn on_two(workspace: &Workspace, arguments: &str) -> [Outcome; 2] {
     [0, 1].map(|rank| start(workspace, rank, arguments)).map(finish)
 }
 

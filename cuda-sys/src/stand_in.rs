@@ -186,6 +186,11 @@ impl StandIn {
         control!(self, stand_in_lose_context(card => c_int));
     }
 
+    /// Whether it refuses to lock the host's memory.
+    pub fn refuse_locks(&self, refuses: bool) {
+        control!(self, stand_in_refuse_locks(refuses => bool));
+    }
+
     /// Lets `skip` calls to a function succeed, and fails the next one with `status`.
     pub fn fail(&self, function: &str, skip: u16, status: CUresult) {
         let name = CString::new(function).expect("a function's name");

@@ -54,7 +54,7 @@ static _Thread_local Card *current;
 static Card cards[CARDS] = {{.capacity = 1 << 30}, {.capacity = 1 << 30}};
 static Object *objects;
 static int version;
-static bool is_wsl;
+static bool is_wsl, refuses_locks;
 static struct { char call[MAX_NAME]; int skip, status; } failure;
 static struct { char name[MAX_NAME]; Kernel body; } kernels[MAX_KERNELS];
 
@@ -302,6 +302,7 @@ int cuMemHostAlloc(char **out, size_t bytes, unsigned flags) {
 int cuMemHostRegister_v2(char *address, size_t bytes, unsigned flags) {
     ENTER_ON(current);
     REQUIRE(flags == 2 && bytes && !find(PAGE_LOCKED, address, bytes), INVALID_VALUE);
+    REQUIRE(!refuses_locks, OUT_OF_MEMORY);
     create(PAGE_LOCKED, address, bytes);
     return OK;
 }
@@ -420,6 +421,7 @@ void stand_in_usage(int ordinal, Usage *out) { LOCK; *out = cards[ordinal].usage
 void stand_in_set_version(int number) { LOCK; version = number; }
 void stand_in_set_capacity(int ordinal, size_t bytes) { LOCK; cards[ordinal].capacity = bytes; }
 void stand_in_act_as_wsl(void) { LOCK; is_wsl = true; }
+void stand_in_refuse_locks(bool refuses) { LOCK; refuses_locks = refuses; }
 void stand_in_lose_context(int ordinal) { LOCK; cards[ordinal].lost = true; }
 
 void stand_in_fail(const char *call, int skip, int status) {

@@ -1,5 +1,7 @@
 //! Running out of memory at every point of an update.
 
+use std::iter::successors;
+
 use gpu_benches::Case;
 use gpu_tensor::{ByteSize, Device, DeviceBuilder};
 use gpu_train::checksum;
@@ -13,7 +15,7 @@ const CASES: [(&str, usize); 5] = [
     ("wgan batch=2 hidden=64 batchnorm=1", 5),
 ];
 
-/// With `spilling`, a case has half of the memory that it keeps between updates.
+/// With `spilling`, a case has the least memory in which it runs, within a quarter.
 fn assert_every_failure_is_undone(device: DeviceBuilder, spilling: bool) {
     for (case, earlier_updates) in CASES {
         let host = ByteSize(if spilling { 64 << 20 } else { 0 });
@@ -35,8 +37,12 @@ fn assert_every_failure_is_undone(device: DeviceBuilder, spilling: bool) {
         };
 
         if spilling {
-            let (_workload, kept) = (start(), device.memory().live - baseline);
-            device.set_budget(Some(ByteSize(baseline + kept / 2))).unwrap();
+            let fits = |&room: &usize| {
+                device.set_budget(Some(ByteSize(baseline + room))).unwrap();
+                let workload = Case::parse(case).unwrap().build(&device);
+                workload.is_ok_and(|mut it| (0..8).all(|_| it.update().is_ok()))
+            };
+            successors(Some(1024), |room| Some(room + room / 4)).find(fits);
         }
         let mut workload = start();
         let before = device.activity().allocations;

@@ -18,6 +18,9 @@ use crate::primitives::cost::Nanoseconds;
 /// longer one would only take longer to search for.
 const LONGEST_CYCLE: usize = 64;
 
+/// The clock starts here, so that time 0 is long before any run, however short.
+const FIRST_TICK: Nanoseconds = 1 << 60;
+
 /// Counts since the device was opened.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Totals {
@@ -42,6 +45,8 @@ pub(super) struct Steps {
     largest_step: Nanoseconds,
     /// Of those allocated in this pass.
     pub largest_block: usize,
+    /// The clock when the last step ended.
+    step_start: Nanoseconds,
     fingerprint: FxHasher,
     /// The latest last.
     ended: VecDeque<StepEnd>,
@@ -57,7 +62,7 @@ struct StepEnd {
 impl Steps {
     /// The modelled time so far. Only its differences matter, so it can wrap.
     pub fn clock(&self) -> Nanoseconds {
-        self.totals.fresh_time.wrapping_add(self.totals.repeated_time)
+        FIRST_TICK.wrapping_add(self.totals.fresh_time).wrapping_add(self.totals.repeated_time)
     }
 
     pub fn note_run(&mut self, time: Nanoseconds, is_first: bool) {
@@ -130,6 +135,9 @@ impl Engine {
         self.pack_once()?;
         self.drain_link();
         self.restart_spare();
+        let now = self.steps.clock();
+        let start = std::mem::replace(&mut self.steps.step_start, now);
+        self.age_values_idle_since(start);
         let (live, moving_time) = (self.arena.stats().live, self.moving_time());
         let host = self.host_side().map(|spill| (spill.arena.stats().live, spill.waiting_time()));
         let (on_host, waiting_time) = host.unwrap_or_default();

@@ -8,7 +8,7 @@ use super::matmul::linear;
 use super::precision::factor_type;
 use super::softmax::cross_entropy;
 use crate::autograd::Op;
-use crate::base::scope::{Leasing, Scope};
+use crate::base::scope::{Leasing, Scope, no_grad};
 use crate::base::{Result, ensure, scope};
 use crate::engine::Output;
 use crate::primitives::softmax::CrossEntropy;
@@ -23,7 +23,7 @@ const CLASS_ALIGNMENT: usize = 64;
 /// The sum of the [`cross_entropy`] of [`linear`]'s results, which holds the logits of at most 2,048 rows
 /// at a time. `input` is `[rows, features]`, `weight` is `[classes, features]` and `targets` is `[rows]`.
 ///
-/// The gradients are computed with the loss, so evaluate under [`no_grad`](crate::no_grad). A gradient of
+/// The gradients are computed with the loss, so evaluate under [`no_grad`]. A gradient of
 /// those gradients stores all the logits.
 #[track_caller]
 pub fn linear_cross_entropy(
@@ -55,7 +55,7 @@ pub fn linear_cross_entropy(
         return whole(&operands, targets);
     }
     // No rows at all check the operands against each other.
-    crate::no_grad(|| linear(&input.narrow(0, 0, 0)?, weight, bias))?;
+    no_grad(|| linear(&input.narrow(0, 0, 0)?, weight, bias))?;
 
     let op = Op::new(NAME, &operands)?;
     let (loss, gradients) = in_blocks(&op, input, weight, bias, targets, ignored)?;

@@ -223,8 +223,17 @@ fn check_within(shape: &Shape, room: usize, host: ByteSize) -> Result<(), TestCa
     let device = open(Device::dry_run());
     device.log_events(true);
     let model = Model::new(&device)?;
-    let steps = (0..5).map(|_| placements(&model, shape, &device)).collect::<Result<Vec<_>>>()?;
-    prop_assert!(steps[2] == steps[3] && steps[3] == steps[4], "the steps differ");
+    if host.0 == 0 {
+        let steps =
+            (0..5).map(|_| placements(&model, shape, &device)).collect::<Result<Vec<_>>>()?;
+        prop_assert!(steps[2] == steps[3] && steps[3] == steps[4], "the steps differ");
+    } else {
+        // Which values begin a step on the card takes longer to settle, and then must stay so.
+        for step in 1..=16 {
+            model.step(shape, &device)?;
+            prop_assert!(step < 6 || device.activity().steady_slowdown.is_some(), "step {}", step);
+        }
+    }
     prop_assert!(device.activity().steady_slowdown.is_some());
     Ok(())
 }

@@ -117,7 +117,7 @@ fn running_out_says_what_the_host_could_do() -> Result<()> {
         large.matmul(&large)?.realize()
     };
     for (message, expected) in [
-        (refusal(0, &train), "there is no host budget: one of 1.00 MiB"),
+        (refusal(0, &train), "there is no host budget: one of 1.0 MiB"),
         (refusal(8 * WEIGHT_BYTES, &train), "out of memory on the host of cpu"),
         (refusal(8 * MIB, &multiply), "needs all of its operands on the card"),
     ] {

@@ -114,17 +114,18 @@ fn open_spilling(driver: &StandIn) -> Result<Device> {
 fn a_refused_lock_of_host_memory_is_named_and_nothing_is_lost() {
     stand_in::run(|driver| {
         let device = open_spilling(driver).unwrap();
-        let first = upload(16 * MIB, &device).unwrap();
-        driver.fail("cuMemHostRegister_v2", 0, cuda_sys::sys::driver::CUresult(2));
-        let error = upload(16 * MIB, &device).unwrap_err();
+        let first = upload(24 * MIB, &device).unwrap();
+        driver.refuse_locks(true);
+        let error = upload(24 * MIB, &device).unwrap_err();
         assert!(
             matches!(&error, Error::OutOfMemory(report) if report.cause == Cause::LockRefused),
             "{error}"
         );
-        let second = upload(16 * MIB, &device).unwrap();
-        assert!(on_host(&device).0 >= 16 * MIB);
+        driver.refuse_locks(false);
+        let second = upload(24 * MIB, &device).unwrap();
+        assert!(on_host(&device).0 >= 24 * MIB);
         for tensor in [first, second] {
-            assert!(tensor.to_bytes().unwrap() == vec![7; 16 * MIB]);
+            assert!(tensor.to_bytes().unwrap() == vec![7; 24 * MIB]);
         }
         drop(device);
         assert_eq!((driver.usage(0).bytes, driver.usage(0).objects), (0, 0));
@@ -136,6 +137,6 @@ fn a_card_that_cannot_address_host_memory_refuses_a_host_budget() {
     stand_in::run(|driver| {
         driver.act_as_wsl();
         let refusal = open_spilling(driver).unwrap_err().to_string();
-        assert!(refusal.contains("WSL"), "{refusal}");
+        assert!(refusal.contains("memory in place"), "{refusal}");
     });
 }

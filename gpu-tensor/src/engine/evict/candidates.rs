@@ -85,7 +85,7 @@ impl Engine {
         }
     }
 
-    /// Puts back a victim that did not go.
+    /// Queues a candidate afresh, such as a victim that did not go.
     pub(super) fn requeue(&mut self, id: ValueId) {
         if let Some(Place { least, .. }) = self.values[id].usage.place {
             self.enqueue(id, least, least);

@@ -120,6 +120,17 @@ impl Engine {
         self.eviction.least_free = self.arena.available();
     }
 
+    /// Makes what a whole step has not used the first to spill. Else it would grow staler until it
+    /// left in some late step, which no short dry run could foretell.
+    pub(super) fn age_values_idle_since(&mut self, start: Nanoseconds) {
+        if self.spill.is_some() && self.eviction.is_tight {
+            for id in self.oldest_first(|it| (1..start).contains(&it.usage.last_used)) {
+                self.values[id].usage.last_used = 0;
+                self.requeue(id);
+            }
+        }
+    }
+
     /// The values that are `chosen`, in an order that ids have no say in.
     fn oldest_first(&mut self, chosen: impl Fn(&mut Value) -> bool) -> Vec<ValueId> {
         let mut found = Vec::from_iter(

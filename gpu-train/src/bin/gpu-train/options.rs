@@ -129,7 +129,11 @@ impl Hardware {
         if let Some(budget) = self.budget {
             builder = builder.clone().budget(size_on(builder, budget)?);
         }
-        let device = builder.host_budget(self.host_budget()?).open()?;
+        let device =
+            builder.host_budget(self.host_budget()?).open().map_err(|error| match error {
+                gpu_tensor::Error::Invalid { reason, .. } => Error::Usage(reason),
+                other => other.into(),
+            })?;
         let why = match (device.why_no_gpu(), &self.device, device.kind()) {
             (Some(error), ..) => format!("because no GPU can be used: {error}"),
             (None, None, DeviceKind::Cuda(0)) => "because it is the first GPU".into(),

@@ -12,6 +12,8 @@ use crate::options::{Options, Settings};
 const WARM_UP_STEPS: usize = 20;
 /// Every step of a recipe has the same shapes, so these reach the peak of any number.
 const REHEARSED_STEPS: usize = 3;
+/// With a host budget, which values begin a step on the card takes longer to settle.
+const REHEARSED_STEPS_WITH_HOST: usize = 6;
 
 pub struct Run<'a> {
     pub device: &'a Device,
@@ -55,7 +57,11 @@ impl<'a> Run<'a> {
 
     /// How often to repeat something that takes the same memory each time.
     pub fn repeats(&self, count: usize) -> usize {
-        if self.options.is_some() { count } else { count.min(REHEARSED_STEPS) }
+        match (self.options, self.device.memory().host) {
+            (Some(_), _) => count,
+            (None, None) => count.min(REHEARSED_STEPS),
+            (None, Some(_)) => count.min(REHEARSED_STEPS_WITH_HOST),
+        }
     }
 
     pub fn sampler(&self) -> Sampler {

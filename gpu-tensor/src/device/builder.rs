@@ -17,7 +17,7 @@ use crate::engine::{Engine, Settings, Spill};
 
 /// What the rings are sized for with no budget. Most cards have more, so a dry run can know it.
 const ASSUMED_BUDGET: usize = 3 << 30;
-/// Their size under [`DeviceBuilder::link_stress`].
+/// How much of them is used under [`DeviceBuilder::link_stress`].
 const TINY_RINGS: usize = 32 << 10;
 
 /// A device that is yet to be opened. It parses from `auto`, `cuda`, `cuda:N`, `cpu` or `dry-run`.
@@ -195,8 +195,8 @@ impl DeviceBuilder {
             Some(budget) => {
                 let share =
                     self.budget.map_or(arena.stats().limit.min(ASSUMED_BUDGET), |budget| budget.0);
-                let bytes = self.link_stress.map_or(Rings::within(share).bytes, |_| TINY_RINGS);
-                let rings = arena.allocate(if is_card { bytes } else { 0 }, tag)?;
+                let rings =
+                    arena.allocate(if is_card { Rings::within(share).bytes } else { 0 }, tag)?;
                 let host = self.host_arena(kind, &mut *backend, &rings, budget)?;
                 Some(Spill::new(host, rings, self.link_rate.0 as f64))
             }
@@ -250,7 +250,7 @@ impl DeviceBuilder {
             Hardware::Cuda(cuda) => {
                 let stream = cuda.open_link(
                     rings.pin().address(),
-                    Rings { bytes: rings.len() },
+                    Rings { bytes: self.link_stress.map_or(rings.len(), |_| TINY_RINGS) },
                     self.link_stress,
                 )?;
                 (builder.page_locked(&stream)?, 0)

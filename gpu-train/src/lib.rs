@@ -52,4 +52,4 @@ pub use interrupt::Interrupt;
 pub use parallel::{ProcessGroup, Rank};
 pub use plan::{Advice, Fit, Peak, Planner};
 pub use report::MemoryReport;
-pub use trainer::{Earlier, History, Metrics, Step, Trainer};
+pub use trainer::{Earlier, Goal, History, Metrics, Step, Trainer};

@@ -1,7 +1,7 @@
-//! The keys and values of the tokens so far.
+//! What each token attends to: the keys and values of those so far, or its own document.
 
 use gpu_tensor::fused::{AttentionOptions, attention};
-use gpu_tensor::{Device, Result, Tensor};
+use gpu_tensor::{DType, Device, Result, Tensor};
 
 /// By default it keeps nothing, as for training.
 #[derive(Debug, Default)]
@@ -12,6 +12,8 @@ pub struct Cache {
     /// The keys and then the values of each layer in turn, `[batch, heads, capacity, size]`. Each is taken
     /// from the front and put at the back, so that it has one owner while it is written in place.
     rooms: std::collections::VecDeque<Tensor>,
+    /// For packed rows, each token's position and the number of its document.
+    packing: Option<[Tensor; 2]>,
 }
 
 impl Cache {
@@ -19,9 +21,19 @@ impl Cache {
         Self { capacity, ..Self::default() }
     }
 
+    /// A document starts at each of `positions` that is 0.
+    #[track_caller]
+    pub(super) fn packed(positions: &Tensor) -> Result<Self> {
+        let documents = positions.eq(0)?.to_dtype(DType::I32)?.cumsum(1)?;
+        Ok(Self { packing: Some([positions.clone(), documents]), ..Self::default() })
+    }
+
     /// Those of the next `count` tokens.
     pub(super) fn positions(&self, count: usize, device: &Device) -> Result<Tensor> {
-        Tensor::arange(count, device)? + self.len as i64
+        match &self.packing {
+            Some([positions, _]) => Ok(positions.clone()),
+            None => Tensor::arange(count, device)? + self.len as i64,
+        }
     }
 
     /// Follows a pass of every layer over `count` tokens.
@@ -40,7 +52,10 @@ impl Cache {
         dropout: f64,
     ) -> Result<Tensor> {
         let (key, value) = (self.with_earlier(key)?, self.with_earlier(value)?);
-        let options = AttentionOptions::new().causal(true).dropout(dropout);
+        let mut options = AttentionOptions::new().causal(true).dropout(dropout);
+        if let Some([_, documents]) = &self.packing {
+            options = options.documents(documents.clone());
+        }
         attention(query, &key, &value, &options)?.transpose(1, 2)?.flatten(2, 3)
     }
 

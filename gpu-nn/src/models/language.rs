@@ -1,6 +1,6 @@
 //! What every language model can do.
 
-use gpu_tensor::fused::linear;
+use gpu_tensor::fused::{self, linear};
 use gpu_tensor::{Parameter, Result, Tensor};
 
 use super::cache::Cache;
@@ -42,6 +42,27 @@ pub trait LanguageModel: Decoder {
     fn loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
         let hidden = self.hidden(checked(tokens)?, &mut Cache::default())?;
         linear_cross_entropy(&hidden, &self.head().tensor(), None, targets, Some(IGNORED))
+    }
+
+    /// [`loss`](Self::loss) for rows that each hold several documents, none of which sees another.
+    /// `positions` has each token's place in its own, from 0. It gives the sum and the number of targets.
+    #[track_caller]
+    fn packed_loss(
+        &self,
+        tokens: &Tensor,
+        targets: &Tensor,
+        positions: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        let shapes = [checked(tokens)?, targets, positions].map(Tensor::shape);
+        ensure!(
+            shapes == [shapes[0]; 3],
+            "LanguageModel",
+            "the tokens, targets and positions differ in shape: {shapes:?}"
+        );
+        let hidden = self.hidden(tokens, &mut Cache::packed(positions)?)?.flatten(0, 1)?;
+        let (head, targets) = (self.head().tensor(), targets.flatten(0, 1)?);
+        let sum = fused::linear_cross_entropy(&hidden, &head, None, &targets, Some(IGNORED))?;
+        Ok((sum, targets.ne(IGNORED)?.sum(..)?))
     }
 
     /// The tokens that follow `prompt`, each computed when it is asked for, in evaluation mode. They

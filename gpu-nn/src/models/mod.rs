@@ -17,4 +17,4 @@ pub use gpt2::Gpt2;
 pub use language::LanguageModel;
 pub use llama::Llama;
 pub use lora::{Lora, LoraBuilder};
-pub use resnet::{BasicBlock, ResNet};
+pub use resnet::{BasicBlock, ResNet, ResNet50};

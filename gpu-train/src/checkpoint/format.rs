@@ -7,6 +7,7 @@
 //! | `gpu-train.steps` | The steps done |
 //! | `gpu-train.losses` | The first and the latest loss |
 //! | `gpu-train.position` | The loader's epoch, and the examples taken from it |
+//! | `best.METRIC` | In a run's best checkpoint, the value that made it so |
 //! | `generator.NAME` | A generator's seed and draws |
 //! | `optimizer.NAME` | The names of an optimizer's parameters, as a JSON list. It may be absent |
 //! | `user.KEY` | The user's text |
@@ -25,6 +26,10 @@ pub(super) mod key {
     pub const STEPS: &str = "gpu-train.steps";
     pub const LOSSES: &str = "gpu-train.losses";
     pub const POSITION: &str = "gpu-train.position";
+
+    pub fn best(metric: &str) -> String {
+        format!("best.{metric}")
+    }
 
     pub fn generator(name: &str) -> String {
         format!("generator.{name}")

@@ -110,6 +110,10 @@ impl Checkpoint {
         self.text(key::LOSSES).and_then(pair)
     }
 
+    pub(crate) fn best(&self, metric: &str) -> Option<f64> {
+        self.text(&key::best(metric))?.parse().ok()
+    }
+
     /// Where each parameter of the optimizer `part` stood when it was saved. It is empty for a
     /// module, and for a checkpoint that lists no names: their entries are taken as they are named.
     fn saved_positions(&self, state: &State, part: &str, names: &Names<'_>) -> Result<Vec<usize>> {

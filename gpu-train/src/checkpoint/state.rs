@@ -94,6 +94,10 @@ impl State {
         self.with(key::LOSSES, format!("{first} {latest}"))
     }
 
+    pub(crate) fn best(self, metric: &str, value: f64) -> Self {
+        self.with(&key::best(metric), value.to_string())
+    }
+
     fn with(mut self, key: &str, value: String) -> Self {
         self.metadata.insert(key.into(), value);
         self

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
 use std::{fmt, iter};
 
 use gpu_tensor::{Purpose, Tensor, attribute};
@@ -12,7 +13,8 @@ use super::sampler::{Cursor, Position, Sampler, Ticket};
 use crate::error::{Error, Result};
 use crate::parallel::Rank;
 
-type Fetch<B> = Arc<dyn Fn(Vec<usize>) -> Result<B> + Send + Sync>;
+/// Makes the batch of some examples, in some epoch.
+type Fetch<B> = Arc<dyn Fn(Vec<usize>, u64) -> Result<B> + Send + Sync>;
 
 /// Batches of type `B`, one epoch after another without end.
 ///
@@ -30,6 +32,8 @@ pub struct Loader<B> {
     position: Position,
     weight: f64,
     joint_examples: usize,
+    /// In all calls for a batch.
+    waited: Duration,
     worker_count: usize,
     /// They take the batches in turn, starting with the first. They start when one is asked for.
     workers: Vec<Worker<B>>,
@@ -72,9 +76,10 @@ impl<B: Send + 'static> Loader<B> {
         sampler: Sampler,
         collate: impl Fn(Vec<D::Item>) -> Result<B> + Send + Sync + 'static,
     ) -> Result<Self> {
-        let cursor = Cursor::new(sampler, dataset.len(), Rank::default())?;
-        let fetch = Arc::new(move |indices: Vec<usize>| {
-            collate(indices.into_iter().map(|index| dataset.get(index)).collect::<Result<_>>()?)
+        let cursor = Cursor::new(sampler.clone(), dataset.len(), Rank::default())?;
+        let fetch = Arc::new(move |indices: Vec<usize>, epoch| {
+            let get = |index| dataset.get_seeded(index, sampler.seed_of(epoch, index));
+            collate(indices.into_iter().map(get).collect::<Result<_>>()?)
         });
         let position = Position::default();
         Ok(Self {
@@ -83,6 +88,7 @@ impl<B: Send + 'static> Loader<B> {
             position,
             weight: 1.0,
             joint_examples: 0,
+            waited: Duration::ZERO,
             worker_count: 0,
             workers: Vec::new(),
         })
@@ -119,17 +125,26 @@ impl<B: Send + 'static> Loader<B> {
         self.joint_examples
     }
 
+    pub(crate) fn waited(&self) -> Duration {
+        self.waited
+    }
+
     pub(crate) fn examples(&self) -> usize {
         self.cursor.len
     }
 
     /// The next batch. After an error, a worker's included, the next call tries that batch again.
     pub fn next_batch(&mut self) -> Result<B> {
+        let start = Instant::now();
         let fetched = match self.worker_count {
-            0 => self.cursor.advance().and_then(|(indices, at)| Ok(((self.fetch)(indices)?, at))),
+            0 => self
+                .cursor
+                .advance()
+                .and_then(|(indices, at)| Ok(((self.fetch)(indices, at.epoch)?, at))),
             _ => self.receive(),
         };
-        let (batch, Ticket { position, weight, joint_examples }) =
+        self.waited += start.elapsed();
+        let (batch, Ticket { position, weight, joint_examples, .. }) =
             fetched.inspect_err(|_| self.seek(self.position))?;
         (self.position, self.weight, self.joint_examples) = (position, weight, joint_examples);
         Ok(batch)
@@ -197,7 +212,7 @@ impl<B: Send + 'static> Worker<B> {
             for whose in (0..turns).cycle() {
                 let fetched = match cursor.advance() {
                     Ok(_) if whose != turn => continue,
-                    chosen => chosen.and_then(|(indices, at)| Ok((fetch(indices)?, at))),
+                    chosen => chosen.and_then(|(indices, at)| Ok((fetch(indices, at.epoch)?, at))),
                 };
                 if sender.send(fetched).is_err() {
                     return;

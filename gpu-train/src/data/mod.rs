@@ -20,8 +20,15 @@ pub trait Dataset: Send + Sync + 'static {
     fn len(&self) -> usize;
 
     /// The example at `index`, which is below [`Dataset::len`]. For a run to resume exactly, it must
-    /// be the same each time: draw augmentations in the step, from the device's generator.
+    /// be the same each time.
     fn get(&self, index: usize) -> Result<Self::Item>;
+
+    /// What a loader calls: the example with any random augmentation, all drawn from `seed`. That follows
+    /// from the [sampler's seed](Sampler::shuffle), the epoch and `index` alone, so it survives a resume.
+    fn get_seeded(&self, index: usize, seed: u64) -> Result<Self::Item> {
+        let _ = seed;
+        self.get(index)
+    }
 
     /// Whether there are none.
     fn is_empty(&self) -> bool {
@@ -63,5 +70,9 @@ impl<D: Dataset> Dataset for Arc<D> {
 
     fn get(&self, index: usize) -> Result<D::Item> {
         D::get(self, index)
+    }
+
+    fn get_seeded(&self, index: usize, seed: u64) -> Result<D::Item> {
+        D::get_seeded(self, index, seed)
     }
 }

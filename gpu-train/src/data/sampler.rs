@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::shuffle::Shuffle;
 use crate::error::{Error, Result};
 use crate::parallel::Rank;
@@ -55,6 +57,12 @@ impl Sampler {
         Self { drop_last, ..self }
     }
 
+    /// For [`Dataset::get_seeded`](super::Dataset::get_seeded).
+    pub(super) fn seed_of(&self, epoch: u64, index: usize) -> u64 {
+        let place = [epoch, index as u64].map(u64::to_le_bytes);
+        xxh3_64_with_seed(place.as_flattened(), self.seed.unwrap_or(0))
+    }
+
     /// From a place in an epoch to an index below `len`.
     fn order(&self, len: usize, epoch: u64) -> impl Fn(usize) -> usize + use<> {
         let shuffle = self.seed.map(|seed| Shuffle::new(len, seed, epoch));
@@ -71,6 +79,8 @@ impl fmt::Debug for Sampler {
 /// What comes with a batch.
 #[derive(Clone, Copy)]
 pub(super) struct Ticket {
+    /// That which it is part of.
+    pub epoch: u64,
     /// The position after it.
     pub position: Position,
     /// Its size over the mean size of all the ranks' batches.
@@ -131,10 +141,11 @@ impl Cursor {
                 Rule::Size(size) => self.next_of_size(size),
                 Rule::Chosen(choose) => self.next_chosen(&*choose)?,
             };
+            let epoch = self.position.epoch;
             let total = batches.iter().map(Vec::len).sum::<usize>();
             self.position.examples += total;
             if ends_epoch {
-                self.position = Position { epoch: self.position.epoch + 1, examples: 0 };
+                self.position = Position { epoch: epoch + 1, examples: 0 };
             }
             // Only a position from another sampler can leave an epoch with no batch.
             if let Some(&first) = batches.iter().flatten().next() {
@@ -144,7 +155,7 @@ impl Cursor {
                 let own = if own.is_empty() { vec![first] } else { own };
                 return Ok((
                     own,
-                    Ticket { position: self.position, weight, joint_examples: total },
+                    Ticket { epoch, position: self.position, weight, joint_examples: total },
                 ));
             }
         }

@@ -1,4 +1,4 @@
-//! Sound from a WAV file or a folder of them.
+//! Sound from a file or a folder of them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use gpu_tensor::ByteSize;
 
 use super::resample::{resample, resampled_len};
 use super::wav::{RATES, Wav};
-use super::{files, refuse};
+use super::{Parsed, files, refuse};
 use crate::error::{Error, Result};
 
 /// Mono sound at one sample rate.
@@ -18,7 +18,7 @@ pub struct Audio {
     pub rate: u32,
     /// One for each file, in an order that depends only on their names.
     pub clips: Vec<Clip>,
-    /// What the folder holds that was not read, since it is hidden or not named `.wav`.
+    /// What the folder holds that was not read, since it is hidden or not named as sound.
     pub skipped: Vec<PathBuf>,
 }
 
@@ -43,30 +43,45 @@ impl Audio {
     /// Reads a WAV file, or all `.wav` files in and below a folder, and resamples them to `rate`.
     /// With no `rate`, it is the one at which most of the playing time was saved.
     pub fn read(path: impl AsRef<Path>, rate: Option<u32>) -> Result<Self> {
-        let path = path.as_ref();
+        Self::read_kinds(path.as_ref(), rate, &WAV)
+    }
+
+    /// [`Audio::read`] for FLAC, MP3 and Ogg Vorbis too.
+    #[cfg(feature = "sound")]
+    pub fn read_any(path: impl AsRef<Path>, rate: Option<u32>) -> Result<Self> {
+        use super::compressed_sound::{EXTENSIONS, decode};
+        let kinds = Kinds {
+            names: ".wav, .flac, .mp3 or .ogg",
+            is_named: |name| (WAV.is_named)(name) || files::has_extension(name, EXTENSIONS),
+            decode: |bytes, most| {
+                if bytes.starts_with(b"RIF") {
+                    (WAV.decode)(bytes, most)
+                } else {
+                    decode(bytes, most)
+                }
+            },
+        };
+        Self::read_kinds(path.as_ref(), rate, &kinds)
+    }
+
+    fn read_kinds(path: &Path, rate: Option<u32>, kinds: &Kinds) -> Result<Self> {
         if let Some(rate) = rate.filter(|rate| !RATES.contains(rate)) {
             let (least, most) = RATES.into_inner();
             return Err(Error::Usage(format!("a rate of {rate} Hz is not from {least} to {most}")));
         }
-        let too_long = format!("the sound passes {} samples, the limit", Self::MAX_SAMPLES);
-        let (mut clips, mut total) = (Vec::new(), 0);
-        let (paths, skipped) = wav_files(path)?;
+        let (mut clips, mut room) = (Vec::new(), Self::MAX_SAMPLES);
+        let (paths, skipped) = kinds.files(path)?;
         for path in paths {
-            let (saved_rate, samples) = files::parse(&path, Self::MAX_SIZE, |bytes| {
-                let wav = Wav::parse(bytes)?;
-                total += wav.frames();
-                if total > Self::MAX_SAMPLES {
-                    refuse!("with this file {too_long}");
-                }
-                Ok((wav.rate, wav.mono()?))
-            })?;
+            let (saved_rate, samples) =
+                files::parse(&path, Self::MAX_SIZE, |bytes| (kinds.decode)(bytes, room))?;
+            room -= samples.len();
             clips.push(Clip { path, saved_rate, samples });
         }
 
         let rate = rate.unwrap_or_else(|| commonest_rate(&clips));
         let len = |clip: &Clip| resampled_len(clip.samples.len(), clip.saved_rate, rate);
         if clips.iter().map(len).sum::<usize>() > Self::MAX_SAMPLES {
-            return Err(Error::data(path, format!("at {rate} Hz {too_long}")));
+            return Err(Error::data(path, format!("at {rate} Hz {}", too_long())));
         }
         for clip in clips.iter_mut().filter(|clip| clip.saved_rate != rate) {
             clip.samples = resample(&clip.samples, clip.saved_rate, rate);
@@ -75,26 +90,51 @@ impl Audio {
     }
 }
 
-/// At least one file to read, and those to skip.
-fn wav_files(path: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
-    if !path.is_dir() {
-        return Ok((vec![path.to_owned()], Vec::new()));
+/// Which files are read, and how.
+struct Kinds {
+    names: &'static str,
+    is_named: fn(&str) -> bool,
+    decode: Decode,
+}
+
+/// From a file and the most samples that it may have, to its rate and those.
+type Decode = fn(&[u8], usize) -> Parsed<(u32, Vec<f32>)>;
+
+const WAV: Kinds = Kinds {
+    names: ".wav",
+    is_named: |name| files::has_extension(name, &["wav"]),
+    decode: |bytes, most| match Wav::parse(bytes)? {
+        wav if wav.frames() > most => refuse!("with this file {}", too_long()),
+        wav => Ok((wav.rate, wav.mono()?)),
+    },
+};
+
+impl Kinds {
+    /// At least one file to read, and those to skip.
+    fn files(&self, path: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
+        if !path.is_dir() {
+            return Ok((vec![path.to_owned()], Vec::new()));
+        }
+        let (paths, skipped) = files::walk(path, self.is_named)?;
+        if paths.is_empty() {
+            let others = skipped.last().map(|last| {
+                format!(
+                    ", only {} of other kinds, such as {last:?}: convert other sound to WAV",
+                    skipped.len()
+                )
+            });
+            let (names, others) = (self.names, others.unwrap_or_default());
+            return Err(Error::data(
+                path,
+                format!("there is no {names} file in or below this folder{others}"),
+            ));
+        }
+        Ok((paths, skipped))
     }
-    let (paths, skipped) = files::walk(path, |name| name.ends_with(".wav"))?;
-    if paths.is_empty() {
-        let others = skipped.last().map(|last| {
-            format!(
-                ", only {} of other kinds, such as {last:?}: convert other sound to WAV",
-                skipped.len()
-            )
-        });
-        let others = others.unwrap_or_default();
-        return Err(Error::data(
-            path,
-            format!("there is no .wav file in or below this folder{others}"),
-        ));
-    }
-    Ok((paths, skipped))
+}
+
+pub(super) fn too_long() -> String {
+    format!("the sound passes {} samples, the limit", Audio::MAX_SAMPLES)
 }
 
 fn commonest_rate(clips: &[Clip]) -> u32 {

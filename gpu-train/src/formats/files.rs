@@ -11,7 +11,7 @@ use super::{Parsed, refuse, signature};
 use crate::error::{Error, Result};
 
 /// So that a search of the wrong folder ends soon.
-const MAX_ENTRIES: usize = 200_000;
+const MAX_ENTRIES: usize = 2_000_000;
 
 /// Parses the whole of a file that is not empty and not over `limit`.
 pub(super) fn parse<T>(
@@ -45,7 +45,7 @@ fn read(path: &Path, limit: ByteSize) -> Parsed<Vec<u8>> {
     }
 }
 
-fn unreadable(error: io::Error) -> String {
+pub(super) fn unreadable(error: io::Error) -> String {
     format!("cannot read it: {error}")
 }
 
@@ -67,19 +67,26 @@ pub fn walk(folder: &Path, wanted: fn(&str) -> bool) -> Result<(Vec<PathBuf>, Ve
                 let reason = format!("it holds over {MAX_ENTRIES} files, the limit for a folder");
                 return Err(Error::data(folder, reason));
             }
-            paths.push(entry.map_err(failed)?.path());
+            let entry = entry.map_err(failed)?;
+            paths.push((entry.file_name(), entry.file_type().is_ok_and(|kind| kind.is_file())));
         }
         paths.sort();
-        for path in paths {
+        for (name, is_plain_file) in paths {
+            let path = next.join(name);
             match lowercase_name(&path) {
                 name if name.starts_with('.') => skipped.push(path),
-                _ if path.is_dir() => waiting.push_back(path),
+                _ if !is_plain_file && path.is_dir() => waiting.push_back(path),
                 name if wanted(&name) => files.push(path),
                 _ => skipped.push(path),
             }
         }
     }
     Ok((files, skipped))
+}
+
+/// Whether the name of a file ends in a dot and one of `extensions`.
+pub fn has_extension(name: &str, extensions: &[&str]) -> bool {
+    name.rsplit_once('.').is_some_and(|(_, own)| extensions.contains(&own))
 }
 
 /// The last part of a path, in lower case.

@@ -5,10 +5,19 @@
 
 mod audio;
 mod budget;
+#[cfg(feature = "sound")]
+mod compressed_sound;
 mod csv;
 pub(crate) mod files;
+mod hub;
 mod idx;
+#[cfg(feature = "language")]
+mod language;
 mod npy;
+#[cfg(feature = "photos")]
+mod photo;
+#[cfg(feature = "photos")]
+mod photos;
 mod picture;
 mod resample;
 mod signature;
@@ -21,7 +30,14 @@ mod wav;
 
 pub use audio::{Audio, Clip};
 pub use budget::Budget;
+pub use hub::find_model;
 pub use idx::{ImageSet, Images, LabelledImages};
+#[cfg(feature = "language")]
+pub use language::{PackedRow, PackedText, Tokenizer};
+#[cfg(feature = "photos")]
+pub use photo::Photo;
+#[cfg(feature = "photos")]
+pub use photos::Photos;
 pub use picture::write_png_grid;
 pub use text::Text;
 pub use trajectory::Trajectory;

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::best;
+use super::events::Events;
 use crate::checkpoint::{Checkpoint, State};
 use crate::error::{Error, Result};
 
@@ -24,9 +26,10 @@ pub enum Earlier {
 }
 
 pub(super) struct Folder {
-    path: PathBuf,
+    pub path: PathBuf,
     /// Its lock keeps a second run out, and ends with the process.
     metrics: BufWriter<File>,
+    events: Option<Events>,
 }
 
 impl Folder {
@@ -44,7 +47,7 @@ impl Folder {
         if let Err(TryLockError::WouldBlock) = metrics.try_lock() {
             return Err(Error::data(path, "another run is using it"));
         }
-        let folder = Self { path: path.into(), metrics: BufWriter::new(metrics) };
+        let folder = Self { path: path.into(), metrics: BufWriter::new(metrics), events: None };
         Ok((folder, Self::resumable(path, earlier)?))
     }
 
@@ -78,20 +81,44 @@ impl Folder {
         rewound().map_err(|error| Error::write(&self.path, error))
     }
 
+    /// From here on, logs for TensorBoard too.
+    pub fn start_events(&mut self, steps: usize) -> Result<()> {
+        let events = Events::create(&self.path, steps);
+        events.map(|it| self.events = Some(it)).map_err(|error| Error::write(&self.path, error))
+    }
+
+    /// For when the first step of a new run is done, so that no other run's best is taken for its own.
+    pub fn forget_best(&self) -> Result<()> {
+        let file = self.path.join(best::FILE_NAME);
+        let removed = if file.exists() { fs::remove_file(&file) } else { Ok(()) };
+        removed.map_err(|error| Error::write(&file, error))
+    }
+
     /// Adds a line. A value that is not finite is `null`.
     pub fn log<'a>(
         &mut self,
         step: usize,
         values: impl IntoIterator<Item = (&'a str, Value)>,
     ) -> Result<()> {
-        let fields =
-            values.into_iter().map(|(name, value)| format!(",{}:{value}", Value::from(name)));
-        let written = writeln!(self.metrics, "{{\"step\":{step}{}}}", fields.collect::<String>());
-        written.map_err(|error| self.unwritable(error))
+        let mut fields = String::new();
+        for (name, value) in values {
+            fields += &format!(",{}:{value}", Value::from(name));
+            if let Some((events, number)) = self.events.as_mut().zip(value.as_f64()) {
+                events
+                    .log(step, name, number as f32)
+                    .map_err(|why| Error::write(&self.path, why))?;
+            }
+        }
+        writeln!(self.metrics, "{{\"step\":{step}{fields}}}")
+            .map_err(|error| self.unwritable(error))
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        self.metrics.flush().map_err(|error| self.unwritable(error))
+        self.metrics.flush().map_err(|error| self.unwritable(error))?;
+        self.events
+            .iter_mut()
+            .try_for_each(Events::flush)
+            .map_err(|why| Error::write(&self.path, why))
     }
 
     /// The metrics go first, so that they are never behind the checkpoint.

@@ -1,5 +1,7 @@
 //! The training loop.
 
+mod best;
+mod events;
 mod folder;
 mod progress;
 mod session;
@@ -16,6 +18,7 @@ use crate::data::Loader;
 use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::parallel::ProcessGroup;
+pub use best::Goal;
 pub use folder::Earlier;
 use session::Session;
 use step::Rules;
@@ -40,6 +43,10 @@ pub struct History {
     pub metrics: Metrics,
     /// How long this call took.
     pub elapsed: Duration,
+    /// How much of that it waited for batches.
+    pub waited_for_data: Duration,
+    /// The step of the [best validation](Trainer::keep_best), and its measure.
+    pub best: Option<(usize, f64)>,
 }
 
 /// A training loop around your own step: see the [crate's example](crate).
@@ -55,7 +62,10 @@ pub struct Trainer<'a> {
     schedule: Box<dyn Fn(usize) -> f64 + 'a>,
     validate: Option<Box<dyn FnMut() -> Result<Metrics> + 'a>>,
     validate_every: usize,
+    goal: Option<(String, Goal)>,
+    patience: Option<usize>,
     folder: Option<(PathBuf, Earlier)>,
+    tensorboard: bool,
     save_every: Option<usize>,
     interrupt: Interrupt,
     report: Option<(PathBuf, String)>,
@@ -75,7 +85,10 @@ impl<'a> Trainer<'a> {
             schedule: Box::new(|_| 1.0),
             validate: None,
             validate_every: 0,
+            goal: None,
+            patience: None,
             folder: None,
+            tensorboard: false,
             save_every: None,
             interrupt: Interrupt::new(),
             report: None,
@@ -104,6 +117,23 @@ impl<'a> Trainer<'a> {
     /// Wrap its work in [`evaluate`](gpu_nn::evaluate), or dropout and BatchNorm act as in training.
     pub fn validate(self, every: usize, measure: impl FnMut() -> Result<Metrics> + 'a) -> Self {
         Self { validate: Some(Box::new(measure)), validate_every: every, ..self }
+    }
+
+    /// Follows one `metric` of the validations, and keeps the checkpoint of the best in the folder, as
+    /// `best.safetensors`.
+    pub fn keep_best(self, metric: impl Into<String>, goal: Goal) -> Self {
+        Self { goal: Some((metric.into(), goal)), ..self }
+    }
+
+    /// Ends the run, as if it were done, after this many validations in a row that are not the
+    /// [best](Self::keep_best).
+    pub fn stop_early(self, patience: usize) -> Self {
+        Self { patience: Some(patience), ..self }
+    }
+
+    /// Whether the folder gets the metrics as TensorBoard's event files too.
+    pub fn tensorboard(self, tensorboard: bool) -> Self {
+        Self { tensorboard, ..self }
     }
 
     /// Keeps `checkpoint.safetensors` and `metrics.jsonl` in a folder, which is made if need be.
@@ -153,6 +183,16 @@ impl<'a> Trainer<'a> {
     ) -> Result<History> {
         if self.rules.accumulate == 0 {
             return Err(Error::Usage("an update must accumulate at least one batch".into()));
+        }
+        if self.goal.is_some() && self.validate.is_none() {
+            return Err(Error::Usage("keeping the best needs a validation".into()));
+        }
+        if self
+            .patience
+            .is_some_and(|it| it == 0 || self.goal.is_none() || self.validate_every == 0)
+        {
+            let needs = "a patience of 1 or more, a best to keep, and validations along the way";
+            return Err(Error::Usage(format!("stopping early needs {needs}")));
         }
         let group = self.group.clone();
         Session::start(self, loader).inspect_err(|error| group.leave(error))?.run(loader, &mut step)

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use gpu_tensor::{DType, Device, DeviceKind, Parameter, Role, Tensor, no_grad};
 use serde_json::Value;
 
+use super::best::Best;
 use super::folder::{Earlier, Folder};
 use super::progress::Progress;
 use super::{History, Step, Trainer};
@@ -27,6 +28,7 @@ pub(super) struct Session<'a> {
     progress: Option<Progress>,
     report: Option<MemoryReport>,
     history: History,
+    best: Option<Best>,
     /// Where the loader stood after the last whole step.
     position: Position,
     /// Whether the weights are other than that step left them.
@@ -64,6 +66,10 @@ impl<'a> Session<'a> {
             loader.seek(checkpoint.position());
             (history.first_loss, history.final_loss) = checkpoint.losses().unzip();
         }
+        let resumed =
+            trainer.folder.as_ref().filter(|_| history.steps > 0).map(|(path, _)| &**path);
+        let goal = trainer.goal.clone().filter(|_| is_real);
+        let best = goal.map(|goal| Best::new(goal, resumed)).transpose()?;
         let Trainer { group, state, steps, rules, .. } = &trainer;
         if group.rank().count() > 1 {
             loader.shard(group.rank())?;
@@ -93,6 +99,7 @@ impl<'a> Session<'a> {
             progress,
             report,
             history,
+            best,
             position,
             is_torn: false,
             is_interrupted: interrupted[0] > 0.0,
@@ -103,6 +110,9 @@ impl<'a> Session<'a> {
         };
         if let Some(folder) = &mut session.folder {
             folder.rewind(session.history.steps)?;
+            if session.trainer.tensorboard {
+                folder.start_events(session.history.steps)?;
+            }
         }
         if let Some(steps) = saved {
             session.note(&format!("resuming after step {steps}"));
@@ -115,7 +125,10 @@ impl<'a> Session<'a> {
         loader: &mut Loader<B>,
         step: &mut StepFn<'_, B>,
     ) -> Result<History> {
+        let waited = loader.waited();
         let outcome = self.take_steps(loader, step);
+        self.history.waited_for_data = loader.waited() - waited;
+        self.history.best = self.best.as_ref().and_then(|best| best.so_far);
         if let Some(error) = outcome.as_ref().err().filter(|it| !matches!(it, Error::Interrupted)) {
             self.trainer.group.leave(error);
         }
@@ -141,6 +154,8 @@ impl<'a> Session<'a> {
                 let saved = folder.as_ref().map(Folder::checkpoint);
                 Err(Error::Stopped { cause: cause.into(), steps, saved })
             }
+            // A file that turns out to be damaged can be mended, and the run resumed.
+            Err(cause @ Error::Data { .. }) if !self.is_torn => self.save().and(Err(cause)),
             Err(other) => Err(other),
         }
     }
@@ -150,7 +165,9 @@ impl<'a> Session<'a> {
         loader: &mut Loader<B>,
         step: &mut StepFn<'_, B>,
     ) -> Result<()> {
-        while self.history.steps < self.trainer.steps {
+        // A kill may have come between a save and the validation of its step.
+        let mut has_stalled = self.best.is_some() && self.validate_if_due()?;
+        while self.history.steps < self.trainer.steps && !has_stalled {
             // With peers, a rank stops only where they have all agreed to.
             let is_alone = !self.trainer.group.has_peers();
             if self.is_interrupted || is_alone && self.trainer.interrupt.is_raised() {
@@ -159,6 +176,9 @@ impl<'a> Session<'a> {
             self.take_step(loader, step)?;
             self.report.iter_mut().for_each(|report| report.end_step(self.history.final_loss));
             let done = self.history.steps;
+            if done == 1 {
+                self.folder.iter().try_for_each(Folder::forget_best)?;
+            }
             let is_save_due = match self.trainer.save_every {
                 Some(every) => done.is_multiple_of(every),
                 None => self.saved_at.elapsed() >= SAVE_EVERY,
@@ -168,15 +188,15 @@ impl<'a> Session<'a> {
             if is_save_due || replaces && done == 1 {
                 self.save()?;
             }
-            if done.is_multiple_of(self.trainer.validate_every) && done < self.trainer.steps {
-                self.validate()?;
-            }
+            has_stalled = self.validate_if_due()?;
         }
         match self.folder {
             Some(_) => self.save()?,
             None => self.check_finite()?,
         }
-        self.validate()?;
+        if !has_stalled {
+            self.validate()?;
+        }
         let Trainer { group, state, .. } = &self.trainer;
         let weights = group.has_peers().then(|| checksum(state.weights().map(Parameter::tensor)));
         let what = "their weights: an update of your own must average its gradients";
@@ -230,6 +250,24 @@ impl<'a> Session<'a> {
         if is_round { folder.flush() } else { Ok(()) }
     }
 
+    /// Returns whether the run should stop early.
+    fn validate_if_due(&mut self) -> Result<bool> {
+        let (Trainer { steps, validate_every, patience, .. }, done) =
+            (&self.trainer, self.history.steps);
+        if !(1..*steps).contains(&done) || !done.is_multiple_of(*validate_every) {
+            return Ok(false);
+        }
+        let allowed = patience.map(|validations| validations.saturating_mul(*validate_every));
+        self.validate()?;
+        let Some((best, allowed)) = self.best.as_ref().zip(allowed) else { return Ok(false) };
+        let mut votes = [(best.steps_since(done) >= allowed).into()];
+        self.trainer.group.agree("when they stop early", done, &mut votes)?;
+        if votes[0] > 0.0 {
+            self.note(&format!("stopping early: {allowed} steps have brought nothing better"));
+        }
+        Ok(votes[0] > 0.0)
+    }
+
     fn validate(&mut self) -> Result<()> {
         let Some(measure) = &mut self.trainer.validate else { return Ok(()) };
         let generator = self.trainer.device.generator();
@@ -242,21 +280,37 @@ impl<'a> Session<'a> {
         let shown: String =
             metrics.iter().map(|(name, value)| format!("  {name} {value:.4}")).collect();
         self.note(&format!("step {steps}/{}{shown}", self.trainer.steps));
-        let Some(folder) = &mut self.folder else { return Ok(()) };
-        folder.log(*steps, metrics.iter().map(|(name, &value)| (&**name, Value::from(value))))?;
-        folder.flush()
+        if let Some(folder) = &mut self.folder {
+            folder
+                .log(*steps, metrics.iter().map(|(name, &value)| (&**name, Value::from(value))))?;
+            folder.flush()?;
+        }
+        self.keep_if_best()
+    }
+
+    fn keep_if_best(&mut self) -> Result<()> {
+        let Some(best) = &self.best else { return Ok(()) };
+        let Some(value) = best.improved(&self.history.metrics)? else { return Ok(()) };
+        if let Some(folder) = &self.folder {
+            best.save(self.state_to_save()?, value, &folder.path)?;
+        }
+        self.best.iter_mut().for_each(|best| best.so_far = Some((self.history.steps, value)));
+        Ok(())
+    }
+
+    fn state_to_save(&self) -> Result<State> {
+        self.check_finite()?;
+        let History { steps, first_loss, final_loss, .. } = self.history;
+        let state = self.trainer.state.clone().progress(steps, self.position);
+        Ok(first_loss.zip(final_loss).into_iter().fold(state, |it, (a, b)| it.losses(a, b)))
     }
 
     fn save(&mut self) -> Result<()> {
-        let History { steps, first_loss, final_loss, .. } = self.history;
+        let steps = self.history.steps;
         if self.folder.is_none() || self.saved == Some(steps) {
             return Ok(());
         }
-        self.check_finite()?;
-        let mut state = self.trainer.state.clone().progress(steps, self.position);
-        if let Some((first, latest)) = first_loss.zip(final_loss) {
-            state = state.losses(first, latest);
-        }
+        let state = self.state_to_save()?;
         self.folder.iter_mut().try_for_each(|folder| folder.save(&state))?;
         (self.saved, self.saved_at) = (Some(steps), Instant::now());
         Ok(())

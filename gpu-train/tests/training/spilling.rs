@@ -16,8 +16,9 @@ fn assert_it_runs_as_planned(planned: &str, device: &str, budget: &str) {
 
     let without = plan("");
     assert_eq!(without["fits"], false);
-    let host = format!("--host-budget {}", without["with_host"]["host_budget_bytes"]);
-    let (with, slow) = (plan(&host), plan(&format!("{host} --link-rate 1GiB")));
+    let flags = without["flags"].as_str().unwrap();
+    let host = &flags[flags.find("--host-budget").unwrap()..];
+    let (with, slow) = (plan(host), plan(&format!("{host} --link-rate 1GiB")));
     assert!(with["fits"] == true && with["steady"] == true, "{with}");
     assert!(slow["slowdown"].as_f64() > with["slowdown"].as_f64());
 
@@ -43,7 +44,7 @@ fn it_runs_as_planned_with_the_same_bits() {
 #[test]
 #[ignore = "needs a GPU"]
 fn it_runs_as_planned_on_a_gpu_with_the_same_bits() {
-    assert_it_runs_as_planned("", "cuda:0", "--budget 38MiB");
+    assert_it_runs_as_planned("", "cuda:0", "--budget 20MiB");
 }
 
 #[test]

@@ -1,20 +1,19 @@
 //! A recipe with its flags and its data, ready to be trained or planned.
 
-use clap::parser::ValueSource;
+use std::path::Path;
+
 use clap::{ArgMatches, Args, Command};
 use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind};
 use gpu_train::{Checkpoint, Error, Planner, ProcessGroup, Rank, Result};
 
 use crate::failure::Failure;
+use crate::flags::{self, FLAGS, RECIPE};
 use crate::options::{Options, Settings, parsed};
 use crate::recipes::{Input, Recipe};
 use crate::run::Run;
 use crate::{note, say};
 
-/// The keys of a checkpoint's metadata that every recipe has.
-pub const RECIPE: &str = "recipe";
-/// Each as `--flag=value`, with spaces between.
-const FLAGS: &str = "flags";
+/// The key of the data's fingerprint in a checkpoint's metadata.
 const DATA: &str = "data";
 
 pub struct Job<R: Recipe> {
@@ -26,51 +25,25 @@ pub struct Job<R: Recipe> {
     flags: String,
 }
 
-/// The flags that a checkpoint keeps, with this recipe's defaults.
-fn with_kept_flags<R: Recipe>(command: Command) -> Command {
-    R::augment_args(Settings::augment_args(command))
-        .mut_arg("batch", |batch| batch.default_value(R::BATCH))
-        .mut_arg("learning_rate", |rate| rate.default_value(R::LEARNING_RATE))
-}
-
 pub fn command<R: Recipe>() -> Command {
-    with_kept_flags::<R>(Options::augment_args(Command::new(R::NAME)))
-}
-
-/// The kept flags that have a value from a source that is `wanted`.
-fn flags<R: Recipe>(matches: &ArgMatches, wanted: fn(ValueSource) -> bool) -> Vec<String> {
-    let kept = with_kept_flags::<R>(Command::new(R::NAME));
-    let flags = kept.get_arguments().filter_map(|flag| {
-        let id = flag.get_id().as_str();
-        matches.value_source(id).filter(|&source| wanted(source))?;
-        let value = matches.get_raw(id)?.next()?.to_string_lossy();
-        Some(format!("--{}={}", flag.get_long()?, value.trim()))
-    });
-    flags.collect()
-}
-
-/// The flags of a checkpoint, overruled by those that are `given`.
-pub fn inherited<R: Recipe>(checkpoint: &Checkpoint, given: &[String]) -> Result<ArgMatches> {
-    let saved = checkpoint.metadata(FLAGS).filter(|_| checkpoint.metadata(RECIPE) == Some(R::NAME));
-    let other = || Error::data(checkpoint.path(), format!("it is not from the {} recipe", R::NAME));
-    let saved = R::FORMER_DEFAULTS.iter().copied().chain(saved.ok_or_else(other)?.split(' '));
-    let all = saved.chain(given.iter().map(String::as_str));
-    let command = Command::new(R::NAME).no_binary_name(true).args_override_self(true);
-    with_kept_flags::<R>(command).try_get_matches_from(all).map_err(|error| {
-        Error::data(checkpoint.path(), format!("its flags cannot be used: {}", error.kind()))
-    })
+    R::describe(flags::augment::<R>(Options::augment_args(Command::new(R::NAME))))
 }
 
 impl<R: Recipe> Job<R> {
-    pub fn new(matches: &ArgMatches, rank: Rank) -> Result<Self> {
+    pub fn new(matches: &ArgMatches, rank: Rank, is_plan: bool) -> Result<Self> {
         let options: Options = parsed(matches)?;
         let saved = options.out.as_ref().map(|folder| folder.join(Checkpoint::FILE_NAME));
         let earlier = saved.filter(|path| options.resume && path.exists()).map(Checkpoint::open);
         let earlier = earlier.transpose()?;
-        let given = flags::<R>(matches, |source| source == ValueSource::CommandLine);
+        let given = flags::given::<R>(matches);
         let matches = match &earlier {
-            Some(checkpoint) => inherited::<R>(checkpoint, &given)?,
-            None => matches.clone(),
+            Some(checkpoint) => flags::inherited::<R>(checkpoint, given)?,
+            None => {
+                let defaults =
+                    parsed::<R>(matches)?.defaults(|| options.hardware.has_bf16(is_plan));
+                let all = defaults.into_iter().map(String::from).chain(given);
+                flags::parse::<R>(all).map_err(|error| Error::Usage(error.to_string()))?
+            }
         };
         let (mut settings, recipe): (Settings, R) = (parsed(&matches)?, parsed(&matches)?);
         if let Some((decay, steps)) = settings.decay_steps.zip(settings.steps)
@@ -80,20 +53,26 @@ impl<R: Recipe> Job<R> {
             return Err(Error::Usage(reason));
         }
 
-        let mut input = recipe.read(&options.data, settings.batch)?;
-        if earlier.is_some_and(|earlier| earlier.metadata(DATA) != Some(&input.fingerprint)) {
-            return Err(Error::data(&options.data, "it is not the data of the run to be resumed"));
+        let (path, mut input) = match &options.data {
+            Some(path) => (&**path, recipe.read(path, settings.batch)?),
+            None => (Path::new(""), recipe.imagine(settings.batch)?),
+        };
+        if let Some(earlier) = earlier.filter(|_| options.data.is_some()) {
+            recipe.check_resumable(&input.data, &earlier)?;
+            if earlier.metadata(DATA) != Some(&input.fingerprint) {
+                return Err(Error::data(path, "it is not the data of the run to be resumed"));
+            }
         }
         input.largest_batch /= rank.count();
         if input.largest_batch == 0 {
             let reason = format!("it has too few examples for {} ranks", rank.count());
-            return Err(Error::data(&options.data, reason));
+            return Err(Error::data(path, reason));
         }
         if settings.batch > input.largest_batch {
             settings.batch = input.largest_batch;
             note(format_args!("the data fills a batch of only {}", settings.batch));
         }
-        let flags = flags::<R>(&matches, |_| true).join(" ");
+        let flags = flags::to_text::<R>(&matches);
         Ok(Self { options, settings, input, rank, recipe, flags })
     }
 
@@ -103,10 +82,14 @@ impl<R: Recipe> Job<R> {
     }
 
     pub fn planner(&self, device: DeviceBuilder) -> Result<Planner<'_>> {
+        self.planner_with(device, self.settings)
+    }
+
+    pub fn planner_with(&self, device: DeviceBuilder, settings: Settings) -> Result<Planner<'_>> {
         let device = self.configure(device).host_budget(self.options.hardware.host_budget()?);
-        Ok(Planner::new(device, self.settings.batch, |device, batch| {
+        Ok(Planner::new(device, settings.batch, move |device, batch| {
             let group = ProcessGroup::join(self.rank, device, "")?;
-            let run = Run::rehearsal(device, &group, &self.settings, batch);
+            let run = Run::rehearsal(device, &group, &settings, batch);
             self.recipe.train(&self.input.data, &run).map(drop)
         }))
     }
@@ -132,7 +115,7 @@ impl<R: Recipe> Job<R> {
         }
         let metadata = [(RECIPE, R::NAME), (FLAGS, &self.flags), (DATA, &self.input.fingerprint)];
         let group = ProcessGroup::join(self.rank, &device, out.clone().unwrap_or_default())?;
-        let run = Run::new(&device, &group, &self.settings, &self.options, &metadata);
+        let run = Run::new(&device, &group, &self.settings, &self.options, &metadata, R::MEASURE);
         let outcome = match self.recipe.train(&self.input.data, &run) {
             Ok(outcome) => outcome,
             Err(error) => {

@@ -3,14 +3,18 @@
 #![forbid(unsafe_code)]
 
 mod doctor;
+mod export;
 mod failure;
+mod flags;
 mod job;
 mod options;
 mod outcome;
 mod plan;
+mod predict;
 mod recipes;
 mod run;
 mod sample;
+mod saved;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -29,8 +33,12 @@ fn command() -> Command {
         command.subcommand_value_name("RECIPE").subcommand_help_heading("Recipes")
     };
     let train = with_recipes("train", |command| command);
-    let plan = with_recipes("plan", plan::Options::augment_args);
+    let plan = with_recipes("plan", |command| {
+        plan::Options::augment_args(command).mut_arg("data", |data| data.required(false))
+    });
     let sample = sample::Options::augment_args(Command::new("sample"));
+    let predict = predict::Options::augment_args(Command::new("predict"));
+    let export = export::Options::augment_args(Command::new("export"));
     let doctor = doctor::Options::augment_args(Command::new("doctor"));
     Command::new("gpu-train")
         .about("Trains models within a memory budget")
@@ -41,6 +49,12 @@ fn command() -> Command {
         .subcommand(train.about("Train one of the ready recipes on your data"))
         .subcommand(plan.about("Say what memory `train` would need, with no GPU"))
         .subcommand(sample.about("Write text, sound, images or equations from a run's checkpoint"))
+        .subcommand(predict.about("Give the class of each image, by a run's classifier"))
+        .subcommand(
+            export.about(
+                "Write a run's model for transformers, PEFT or timm, or as plain safetensors",
+            ),
+        )
         .subcommand(
             doctor.about("Show the cards and libraries, test them, and say what to install"),
         )
@@ -53,6 +67,8 @@ fn dispatch(matches: &ArgMatches) -> Result<Option<String>, Failure> {
         ("train", Some((recipe, matches))) => (recipes::named(recipe)?.train)(matches),
         ("plan", Some((recipe, matches))) => Ok(Some((recipes::named(recipe)?.plan)(matches)?)),
         ("sample", _) => Ok(Some(sample::run(&options::parsed(matches)?)?)),
+        ("predict", _) => Ok(Some(predict::run(&options::parsed(matches)?)?)),
+        ("export", _) => Ok(Some(export::run(&options::parsed(matches)?)?)),
         _ => Err(Error::Usage(format!("{name} is not a command")).into()),
     }
 }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{ArgMatches, Args, FromArgMatches};
+use cuda_sys::Context;
 use gpu_tensor::{ByteSize, Device, DeviceBuilder, DeviceKind, ParseDeviceError, Precision};
 use gpu_train::formats::Budget;
 use gpu_train::{Error, Rank, Result};
@@ -18,8 +19,8 @@ pub const MAX_BATCH: usize = 1 << 20;
 #[group(skip)]
 pub struct Options {
     /// What to train on
-    #[arg(long, value_name = "PATH")]
-    pub data: PathBuf,
+    #[arg(long, value_name = "PATH", required = true)]
+    pub data: Option<PathBuf>,
 
     /// The folder for the checkpoint and the metrics [default: nothing is saved]
     #[arg(long, value_name = "DIR")]
@@ -40,6 +41,18 @@ pub struct Options {
     /// Steps between measures on held-out data [default: only at the end]
     #[arg(long, value_name = "N", value_parser = up_to(MAX_STEPS))]
     pub validate_every: Option<usize>,
+
+    /// Also keep the checkpoint of the best measure, as best.safetensors
+    #[arg(long, requires = "out", requires = "validate_every")]
+    pub keep_best: bool,
+
+    /// Keep the best, and stop after this many measures in a row that are no better
+    #[arg(long, value_name = "N", requires = "validate_every", value_parser = up_to(MAX_STEPS))]
+    pub patience: Option<usize>,
+
+    /// Also write the metrics to --out as TensorBoard's event files
+    #[arg(long, requires = "out")]
+    pub tensorboard: bool,
 
     #[command(flatten)]
     pub hardware: Hardware,
@@ -69,7 +82,7 @@ pub struct Hardware {
 }
 
 /// How any recipe is trained. A checkpoint keeps these, with the recipe's own flags.
-#[derive(Args)]
+#[derive(Args, Clone, Copy)]
 #[command(next_help_heading = "Training")]
 pub struct Settings {
     /// Steps in all, those before a resume included [default: it depends on the recipe]
@@ -117,6 +130,15 @@ impl Hardware {
             Some("cuda") if cuda_sys::device_count().is_ok_and(|cards| cards > 1) => rank.device(),
             Some(_) => Ok(self.builder()),
         }
+    }
+
+    /// Whether `bf16` is quick where a job will run. A plan or a dry run is for a card that has it.
+    pub fn has_bf16(&self, is_plan: bool) -> bool {
+        let name = self.device.as_deref().unwrap_or_default();
+        let ordinal = name.strip_prefix("cuda:").and_then(|it| it.parse().ok()).unwrap_or(0);
+        let card_has =
+            || Context::new(ordinal).is_ok_and(|card| card.architecture().has_bf16_and_tf32);
+        name != "cpu" && (is_plan || name == "dry-run" || card_has())
     }
 
     /// It is 0 if none was given. A share is of what this process can have.

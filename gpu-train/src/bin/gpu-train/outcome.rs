@@ -16,7 +16,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn new(history: History, model: &impl Module) -> Self {
+    pub fn new(history: History, model: &(impl Module + ?Sized)) -> Self {
         let model = model.named_state().into_iter().map(|(_, parameter)| parameter).collect();
         Self { history, model, sample: None, details: Map::new() }
     }
@@ -36,8 +36,17 @@ impl Outcome {
 
     /// A dry run computes nothing, so it has only its steps and its memory to report.
     pub fn render(self, device: &Device, as_json: bool) -> Result<String> {
-        let History { steps, first_loss, final_loss, losses, metrics, elapsed, .. } =
-            self.history.clone();
+        let History {
+            steps,
+            first_loss,
+            final_loss,
+            losses,
+            metrics,
+            elapsed,
+            waited_for_data,
+            best,
+            ..
+        } = self.history.clone();
         let (memory, seconds) = (device.memory(), elapsed.as_secs_f64());
         let (plural, peak) = (if steps == 1 { "" } else { "s" }, ByteSize(memory.peak_live));
         let resumed = match losses.len() {
@@ -66,10 +75,19 @@ impl Outcome {
             lines.push(format!("training loss: {first:.3} at first, {last:.3} at last"));
             (json["first_loss"], json["final_loss"]) = (first.into(), last.into());
             (json["checksum"], json["losses"]) = (json!(checksum), losses.into());
+            json["seconds_waiting_for_data"] = waited_for_data.as_secs_f64().into();
+            let waiting = 100.0 * waited_for_data.as_secs_f64() / seconds;
+            lines.extend(
+                (waiting >= 1.0).then(|| format!("waiting for data: {waiting:.0}% of the time")),
+            );
             for (name, value) in metrics {
                 let words = name.replace("held_out", "held-out").replace('_', " ");
                 lines.push(format!("{words}: {value:.4}"));
                 json[name] = value.into();
+            }
+            if let Some((step, value)) = best {
+                lines.push(format!("the best: {value:.4}, after step {step}"));
+                (json["best_step"], json["best"]) = (step.into(), value.into());
             }
             if let Some(sample) = self.sample {
                 lines.extend((!sample.is_empty()).then(|| format!("\n{sample}")));

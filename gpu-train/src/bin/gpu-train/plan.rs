@@ -1,6 +1,9 @@
 //! `gpu-train plan`: what memory a job needs.
 
 use std::fmt::Display;
+use std::iter::successors;
+use std::panic::resume_unwind;
+use std::thread;
 
 use clap::{ArgMatches, Args};
 use gpu_tensor::{ByteSize, DeviceBuilder};
@@ -9,7 +12,7 @@ use gpu_train::{Error, Fit, Peak, Planner, Rank, Result};
 use serde_json::{Map, json};
 
 use crate::job::Job;
-use crate::options::{MAX_BATCH, parsed, up_to};
+use crate::options::{MAX_BATCH, Settings, parsed, up_to};
 use crate::recipes::Recipe;
 
 /// Where the budgets that are compared lie, from the smallest to the peak.
@@ -43,13 +46,54 @@ struct Verdict {
     limit: ByteSize,
     fit: Option<Fit>,
     largest_batch: Option<usize>,
-    /// If it does not fit, the host budget with which it would.
-    spilling: Option<Fit>,
+    way: Option<Way>,
+}
+
+/// How a job is made to fit.
+struct Way {
+    flags: String,
+    fit: Fit,
+}
+
+/// It tries the job as it is, then the same updates from smaller batches, and then both with a host budget.
+fn way_to_fit<R: Recipe>(
+    job: &Job<R>,
+    device: &DeviceBuilder,
+    limit: ByteSize,
+) -> Result<Option<Way>> {
+    let Settings { batch, accumulate, precision, .. } = job.settings;
+    let smaller = |&size: &usize| (1..=size / 2).rev().find(|it| batch.is_multiple_of(*it));
+    for adds_host in [false, true] {
+        for size in successors(Some(batch), smaller) {
+            let accumulate = accumulate * batch / size;
+            let planner = job.planner_with(
+                device.clone(),
+                Settings { batch: size, accumulate, ..job.settings },
+            )?;
+            let fit = if adds_host { planner.fit_with_host(limit) } else { planner.fit(limit) };
+            let Some(fit) = fit? else { continue };
+            let mut flags = format!("--precision {precision} --batch {size}");
+            if accumulate > 1 {
+                flags += &format!(" --accumulate {accumulate}");
+            }
+            for (flag, size) in [("budget", limit), ("host-budget", fit.host_budget)]
+                .into_iter()
+                .filter(|it| it.1.0 > 0)
+            {
+                let short = size.to_string().replace(' ', "");
+                let is_exact = short.parse().is_ok_and(|read: ByteSize| read == size);
+                flags +=
+                    &format!(" --{flag} {}", if is_exact { short } else { size.0.to_string() });
+            }
+            return Ok(Some(Way { flags, fit }));
+        }
+    }
+    Ok(None)
 }
 
 pub fn run<R: Recipe>(matches: &ArgMatches) -> Result<String> {
     let Options { card, ranks, link_rate } = parsed(matches)?;
-    let job = Job::<R>::new(matches, Rank::new(0, ranks)?)?;
+    let job = Job::<R>::new(matches, Rank::new(0, ranks)?, true)?;
     if job.options.report.is_some() {
         let advice = "for a --report with no GPU, use `train --device dry-run`";
         return Err(Error::Usage(advice.into()));
@@ -64,19 +108,28 @@ pub fn run<R: Recipe>(matches: &ArgMatches) -> Result<String> {
 
     let device =
         link_rate.into_iter().fold(job.options.hardware.builder(), DeviceBuilder::link_rate);
-    let planner = job.planner(device)?;
-    let (peak, smallest) = (planner.peak()?, planner.smallest_budget()?);
-    let (mut budgets, gap) = (vec![smallest], peak.bytes.0.saturating_sub(smallest.budget.0));
-    for rung in RUNGS.into_iter().filter(|_| gap > 0) {
-        budgets.extend(planner.fit(ByteSize(smallest.budget.0 + (gap as f64 * rung) as usize))?);
-    }
-    let verdict = limit.map(|limit| -> Result<_> {
-        let largest_batch = planner.largest_batch(limit, job.input.largest_batch.min(MAX_BATCH))?;
-        let fit = planner.fit(limit)?;
-        let spilling = if fit.is_none() { planner.fit_with_host(limit)? } else { None };
-        Ok(Verdict { limit, fit, largest_batch, spilling })
-    });
-    let plan = Plan { peak, budgets, verdict: verdict.transpose()? };
+    let planner = || job.planner(device.clone());
+    let plan = thread::scope(|scope| -> Result<_> {
+        let verdict = limit.map(|limit| {
+            let (job, device) = (&job, &device);
+            scope.spawn(move || -> Result<_> {
+                let (planner, most) = (planner()?, job.input.largest_batch.min(MAX_BATCH));
+                let (fit, largest_batch) =
+                    (planner.fit(limit)?, planner.largest_batch(limit, most)?);
+                Ok(Verdict { limit, fit, largest_batch, way: way_to_fit(job, device, limit)? })
+            })
+        });
+        let planner = planner()?;
+        let (peak, smallest) = (planner.peak()?, planner.smallest_budget()?);
+        let (mut budgets, gap) = (vec![smallest], peak.bytes.0.saturating_sub(smallest.budget.0));
+        for rung in RUNGS.into_iter().filter(|_| gap > 0) {
+            budgets
+                .extend(planner.fit(ByteSize(smallest.budget.0 + (gap as f64 * rung) as usize))?);
+        }
+        let verdict =
+            verdict.map(|search| search.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        Ok(Plan { peak, budgets, verdict: verdict.transpose()? })
+    })?;
     Ok(if job.options.json { plan.json() } else { plan.text(job.settings.batch, card) })
 }
 
@@ -109,7 +162,7 @@ impl Plan {
         }
 
         let overhead = Planner::CARD_OVERHEAD;
-        let Some(Verdict { limit, fit, largest_batch, spilling }) = &self.verdict else {
+        let Some(Verdict { limit, fit, largest_batch, way }) = &self.verdict else {
             let needed = ByteSize(self.peak.bytes.0 + overhead.0);
             lines.push(format!(
                 "\nwith {overhead} for its context, a card of {needed} holds the peak"
@@ -126,13 +179,19 @@ impl Plan {
             }
             None => format!("it does not fit in {limit}"),
         });
-        lines.extend(spilling.map(|Fit { host_budget, slowdown, .. }| {
-            let flag = host_budget.to_string().replace(' ', "");
-            format!("with --host-budget {flag} it fits, and takes {slowdown:.2} times as long")
-        }));
         lines.push(match largest_batch {
             Some(batch) => format!("largest batch that fits: {batch}"),
             None => "not even a batch of 1 fits".into(),
+        });
+        lines.push(match way {
+            Some(Way { flags, fit }) => format!(
+                "\nthese flags fit, and take {:.2} times as long as with no budget:\n  {flags}",
+                fit.slowdown
+            ),
+            None => {
+                "no host budget helps, since one op needs more: make the model or its input smaller"
+                    .into()
+            }
         });
         lines.join("\n")
     }
@@ -159,14 +218,14 @@ impl Plan {
             "steady": self.is_steady(),
             "budgets": budgets.collect::<Vec<_>>(),
         });
-        if let Some(Verdict { limit, fit, largest_batch, spilling }) = self.verdict {
+        if let Some(Verdict { limit, fit, largest_batch, way }) = &self.verdict {
             (json["limit_bytes"], json["fits"]) = (limit.0.into(), fit.is_some().into());
-            json["largest_batch"] = largest_batch.into();
-            if let Some(Fit { host_budget, slowdown, .. }) = spilling {
-                json["with_host"] =
-                    json!({ "host_budget_bytes": host_budget.0, "slowdown": slowdown });
+            json["largest_batch"] = (*largest_batch).into();
+            if let Some(Way { flags, fit }) = way {
+                (json["flags"], json["flags_slowdown"]) =
+                    (flags.as_str().into(), fit.slowdown.into());
             }
-            if let Some(Fit { peak, host_peak, extra_compute, slowdown, .. }) = fit {
+            if let Some(Fit { peak, host_peak, extra_compute, slowdown, .. }) = *fit {
                 (json["slowdown"], json["peak_host_bytes"]) = (slowdown.into(), host_peak.0.into());
                 (json["peak_live_bytes"], json["extra_compute"]) =
                     (peak.0.into(), extra_compute.into());

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use gpu_tensor::{DType, Device, DeviceKind, Tensor};
 use gpu_train::{
-    Earlier, Interrupt, Loader, ProcessGroup, Result, Sampler, State, Trainer, schedule,
+    Earlier, Goal, Interrupt, Loader, ProcessGroup, Result, Sampler, State, Trainer, schedule,
 };
 
 use crate::options::{Options, Settings};
@@ -23,6 +23,8 @@ pub struct Run<'a> {
     /// A rehearsal has none. It is a run cut down to what decides its memory.
     options: Option<&'a Options>,
     metadata: &'a [(&'a str, &'a str)],
+    /// What decides which validation is the best.
+    measure: Option<(&'a str, Goal)>,
 }
 
 impl<'a> Run<'a> {
@@ -32,8 +34,17 @@ impl<'a> Run<'a> {
         settings: &'a Settings,
         options: &'a Options,
         metadata: &'a [(&'a str, &'a str)],
+        measure: (&'a str, Goal),
     ) -> Self {
-        Self { device, group, settings, batch: settings.batch, options: Some(options), metadata }
+        Self {
+            device,
+            group,
+            settings,
+            batch: settings.batch,
+            options: Some(options),
+            metadata,
+            measure: Some(measure),
+        }
     }
 
     pub fn rehearsal(
@@ -42,7 +53,7 @@ impl<'a> Run<'a> {
         settings: &'a Settings,
         batch: usize,
     ) -> Self {
-        Self { device, group, settings, batch, options: None, metadata: &[] }
+        Self { device, group, settings, batch, options: None, metadata: &[], measure: None }
     }
 
     /// The examples in the batches of all the ranks.
@@ -82,7 +93,7 @@ impl<'a> Run<'a> {
     pub fn mean_over<const N: usize>(
         &self,
         examples: usize,
-        mut measure: impl FnMut(Range<usize>) -> gpu_tensor::Result<[Tensor; N]>,
+        mut measure: impl FnMut(Range<usize>) -> Result<[Tensor; N]>,
     ) -> Result<[f64; N]> {
         let (batches, mut means) = (examples.div_ceil(self.batch), [0.0; N]);
         // The last batches, since the very last may have a shape of its own.
@@ -118,11 +129,15 @@ impl<'a> Run<'a> {
         if let Some(max_norm) = clip {
             trainer = trainer.clip(max_norm);
         }
-        if let Some(Options { report: Some(path), data, .. }) = self.options {
+        if let Some(Options { report: Some(path), data: Some(data), .. }) = self.options {
             let name = data.file_name().unwrap_or(data.as_os_str());
             trainer = trainer.report(path, format!("Training on {}", name.display()));
         }
-        if self.options.is_some() {
+        if let Some((options, (metric, goal))) = self.options.zip(self.measure) {
+            if options.keep_best || options.patience.is_some() {
+                trainer = trainer.keep_best(metric, goal);
+            }
+            trainer = options.patience.into_iter().fold(trainer, Trainer::stop_early);
             // If signals cannot be caught, they end the process, which the last checkpoint survives.
             trainer = trainer.stop_on(&Interrupt::on_signals().unwrap_or_default());
         }
@@ -137,6 +152,6 @@ impl<'a> Run<'a> {
         if let Some(steps) = options.save_every {
             trainer = trainer.save_every(steps);
         }
-        trainer.folder(folder, earlier)
+        trainer.folder(folder, earlier).tensorboard(options.tensorboard)
     }
 }

@@ -5,19 +5,22 @@ use std::collections::VecDeque;
 use std::path::Path;
 use std::sync::Arc;
 
-use clap::Args;
+use clap::{ArgAction, Args};
 use gpu_nn::functional::{ConvOptions, conv1d};
 use gpu_nn::{Adam, Conv1d, Linear, Module, Padding, Parameter, cross_entropy};
-use gpu_tensor::{DType, Device, Result, Tensor};
+use gpu_tensor::{DType, Device, Generator, Result, Tensor};
 use gpu_train::{State, formats};
+use serde_json::json;
 
 use super::corpus::{Corpus, check_batch};
-use super::{Input, Recipe, metrics, note_skipped};
+use super::{Input, Recipe, Trained, metrics, note_skipped};
+use crate::export::Export;
 use crate::note;
 use crate::options::up_to;
 use crate::outcome::Outcome;
 use crate::run::Run;
 use crate::sample::{Request, Sample, draw};
+use crate::saved::Saved;
 
 const LEVELS: usize = 256;
 const MU: f32 = LEVELS as f32 - 1.0;
@@ -44,6 +47,10 @@ pub struct Audio {
     /// Samples a second to resample to [default: the rate of most of the data]
     #[arg(long, value_name = "HZ")]
     rate: Option<u32>,
+
+    /// Whether FLAC, MP3 and Ogg files are read as well as WAV
+    #[arg(long, value_name = "BOOL", default_value_t = true, action = ArgAction::Set)]
+    compressed: bool,
 }
 
 pub struct About {
@@ -159,16 +166,18 @@ impl WaveNet {
 
 impl Recipe for Audio {
     const NAME: &str = "audio";
-    const ABOUT: &str = "A WaveNet, on a WAV file or a folder of them";
+    const ABOUT: &str = "A WaveNet, on a WAV, FLAC, MP3 or Ogg file, or a folder of them";
     const BATCH: &str = "16";
     const LEARNING_RATE: &str = "0.003";
+    const FORMER_DEFAULTS: &[&str] = &["--compressed=false"];
 
     type Data = Corpus<About>;
 
     fn read(&self, path: &Path, batch: usize) -> gpu_train::Result<Input<Self::Data>> {
         check_batch(batch, self.length)?;
-        let formats::Audio { rate, clips, skipped, .. } = formats::Audio::read(path, self.rate)?;
-        note_skipped(path, &skipped, "hidden or not .wav");
+        let read = if self.compressed { formats::Audio::read_any } else { formats::Audio::read };
+        let formats::Audio { rate, clips, skipped, .. } = read(path, self.rate)?;
+        note_skipped(path, &skipped, "hidden or of another kind");
         let files = clips.len();
         let levels: Vec<_> =
             clips.into_iter().flat_map(|clip| clip.samples).map(to_level).collect();
@@ -200,17 +209,28 @@ impl Recipe for Audio {
             .run(&mut corpus.loader(run)?, |step| step.update(&mut adam, |batch| loss(&batch)))?;
         Ok(Outcome::new(history, &model))
     }
+}
 
-    fn sample(&self, request: &Request) -> gpu_train::Result<Sample> {
-        let model = request.restored("model", WaveNet::new(self, &request.device)?)?;
-        let (rate, heat) = (request.saved("rate")?, request.temperature.unwrap_or(1.0));
-        let mut level = Tensor::from_slice(&[to_level(0.0)], &[1, 1], &request.device)?;
+impl Trained for Audio {
+    fn sample(&self, saved: &Saved, request: &Request) -> gpu_train::Result<Sample> {
+        let model = saved.restored("model", WaveNet::new(self, &saved.device)?)?;
+        let (rate, heat) = (saved.value("rate")?, request.temperature.unwrap_or(1.0));
+        let generator = Generator::new(request.seed);
+        let mut level = Tensor::from_slice(&[to_level(0.0)], &[1, 1], &saved.device)?;
         let (mut past, mut samples) = (vec![Past::new(); self.layers], Vec::new());
         for _ in 0..request.count.unwrap_or(rate as usize) {
-            level = draw(&request.generator, &model.forward(&level, &mut past)?, heat)?;
+            level = draw(&generator, &model.forward(&level, &mut past)?, heat)?;
             samples.push(from_level(level.item()?));
         }
         Ok(Sample::Sound { samples, rate })
+    }
+
+    fn export(&self, export: &Export<'_>) -> gpu_train::Result<()> {
+        let input = "(level - offset) / scale, as [batch, 1, length], of 256 µ-law levels";
+        let (rate, dilations) =
+            (export.saved.value::<u32>("rate")?, (0..self.layers).map(|it| 1 << (it % CYCLE)));
+        let config = json!({ "input": input, "offset": MU / 2.0, "scale": MU / 4.0, "rate": rate, "dilations": Vec::from_iter(dilations) });
+        export.plain("model", config)
     }
 }
 
@@ -227,8 +247,10 @@ mod tests {
     #[test]
     fn one_sample_at_a_time_gives_the_logits_of_a_whole_passage() -> Result<()> {
         let device = Device::cpu().open()?;
-        let model =
-            WaveNet::new(&Audio { length: 1, channels: 4, layers: 3, rate: None }, &device)?;
+        let model = WaveNet::new(
+            &Audio { length: 1, channels: 4, layers: 3, rate: None, compressed: true },
+            &device,
+        )?;
         let levels = Tensor::randint(0..256, &[1, 12], &device)?;
         let (whole, mut past) = (model.forward(&levels, &mut [])?, vec![Past::new(); 3]);
         for time in 0..12 {

@@ -10,9 +10,9 @@ use super::{Input, fingerprint};
 use crate::run::Run;
 
 /// A batch is put together on the host, where running out of memory cannot be caught.
-const MAX_BATCH_TOKENS: usize = 1 << 26;
+pub const MAX_BATCH_TOKENS: usize = 1 << 26;
 /// About the most tokens that are worth the time to score.
-const MAX_HELD_OUT: usize = 1 << 18;
+pub const MAX_HELD_OUT: usize = 1 << 18;
 
 /// Passages are `length + 1` tokens: each but the last is an input, each but the first a target.
 pub struct Corpus<T> {

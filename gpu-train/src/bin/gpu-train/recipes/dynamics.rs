@@ -17,12 +17,14 @@ use gpu_train::{Error, Loader, State};
 use serde_json::json;
 
 use super::equations::{Means, Units, Weights, equations};
-use super::{Input, Recipe, fingerprint, metrics};
+use super::{Input, Recipe, Trained, fingerprint, metrics};
+use crate::export::Export;
 use crate::note;
 use crate::options::not_negative;
 use crate::outcome::Outcome;
 use crate::run::Run;
 use crate::sample::{Request, Sample};
+use crate::saved::Saved;
 
 const STEPS: usize = 3000;
 const MIN_ROWS: usize = 11;
@@ -208,13 +210,24 @@ impl Recipe for Dynamics {
         let outcome = outcome.detail("terms", json!(terms)).detail("term_count", count.into());
         Ok(outcome.sample(&equations(&terms, count)))
     }
+}
 
-    fn sample(&self, request: &Request) -> gpu_train::Result<Sample> {
-        let units: Units = serde_json::from_value(request.saved("units")?)
-            .map_err(|error| Error::data(request.checkpoint.path(), error))?;
-        let model = request.restored("model", Model::new(&units, &request.device)?)?;
+impl Trained for Dynamics {
+    fn sample(&self, saved: &Saved, request: &Request) -> gpu_train::Result<Sample> {
+        let units: Units =
+            serde_json::from_value(saved.value("units")?).map_err(|error| saved.fault(error))?;
+        let model = saved.restored("model", Model::new(&units, &saved.device)?)?;
         let (terms, count) =
             model.weights()?.terms(&units, self.threshold, request.count.unwrap_or(LISTED));
         Ok(Sample::Text(equations(&terms, count)))
+    }
+
+    fn export(&self, export: &Export<'_>) -> gpu_train::Result<()> {
+        let input =
+            "the states x, u and p, each less its entry in `units.means` and over that in `units`";
+        let output =
+            "(a + p b) x + u c + p d + e, which times `units.changes` is the change of the states";
+        let units: serde_json::Value = export.saved.value("units")?;
+        export.plain("model", json!({ "input": input, "output": output, "units": units }))
     }
 }

@@ -12,14 +12,17 @@ use gpu_nn::{
 };
 use gpu_tensor::{Backward, DType, Device, Generator, Result, Tensor, no_grad};
 use gpu_train::formats::Images;
-use gpu_train::{Error, State};
+use gpu_train::{Error, Goal, State};
+use serde_json::json;
 
-use super::{Input, Recipe, fingerprint, metrics, note_skipped_images, pick, shape_bytes, upload};
+use super::{Input, Recipe, Trained, fingerprint, metrics, note_skipped_images, shape_bytes};
+use crate::export::Export;
 use crate::note;
 use crate::options::up_to;
 use crate::outcome::Outcome;
 use crate::run::Run;
 use crate::sample::{Request, Sample};
+use crate::saved::Saved;
 
 const NOISE: usize = 64;
 const HIDDEN: usize = 256;
@@ -129,11 +132,26 @@ fn measured(index: usize, count: usize) -> usize {
     index * count / measured + index % (count / measured)
 }
 
+/// The pixels of some of `images`, one after another.
+fn pick(images: &Images, indices: impl IntoIterator<Item = usize>) -> Vec<u8> {
+    let area = images.height * images.width;
+    let picked: Vec<_> =
+        indices.into_iter().map(|at| &images.pixels[at * area..][..area]).collect();
+    picked.concat()
+}
+
+/// What [`pick`] gave, as `[batch, 1, height, width]` from 0 to 1.
+fn upload(pixels: &[u8], like: &Images, device: &Device) -> gpu_tensor::Result<Tensor> {
+    let shape = [pixels.len() / (like.height * like.width), 1, like.height, like.width];
+    Tensor::from_slice(pixels, &shape, device)?.to_dtype(DType::F32)? / 255.0
+}
+
 impl Recipe for Gan {
     const NAME: &str = "gan";
     const ABOUT: &str = "A Wasserstein GAN with a gradient penalty, on IDX images";
     const BATCH: &str = "64";
     const LEARNING_RATE: &str = "0.001";
+    const MEASURE: (&str, Goal) = ("critic_distance", Goal::Lowest);
 
     type Data = Images;
 
@@ -192,16 +210,28 @@ impl Recipe for Gan {
         })?;
         Ok(Outcome::new(history, &pair))
     }
+}
 
-    fn sample(&self, request: &Request) -> gpu_train::Result<Sample> {
+impl Trained for Gan {
+    fn sample(&self, saved: &Saved, request: &Request) -> gpu_train::Result<Sample> {
         let count = request.count.unwrap_or(64);
         if count > MAX_GRID {
             return Err(Error::Usage(format!("--count must be at most {MAX_GRID} for images")));
         }
-        let [height, width] = [request.saved("height")?, request.saved("width")?];
-        let painter = Painter::new(self.channels, [height, width], &request.device)?;
-        let images = request.restored("generator", painter)?.paint(count, &request.generator)?;
+        let [height, width] = [saved.value("height")?, saved.value("width")?];
+        let painter = Painter::new(self.channels, [height, width], &saved.device)?;
+        let images =
+            saved.restored("generator", painter)?.paint(count, &Generator::new(request.seed))?;
         Ok(Sample::Images { pixels: images.to_vec()?, height, width })
+    }
+
+    fn export(&self, export: &Export<'_>) -> gpu_train::Result<()> {
+        let [height, width] = ["height", "width"].map(|side| export.saved.value::<usize>(side));
+        let (input, output) = (format!("{NOISE} standard normal numbers"), "pixels from 0 to 1");
+        export.plain(
+            "generator",
+            json!({ "input": input, "output": output, "height": height?, "width": width? }),
+        )
     }
 }
 

@@ -6,27 +6,34 @@ mod corpus;
 mod dynamics;
 mod equations;
 mod gan;
+mod language;
 mod text;
 
+use std::fs::File;
+use std::io::BufReader;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::{ArgMatches, Args, Command};
-use gpu_tensor::{DType, Device, Tensor};
 use gpu_train::formats::{ImageSet, Images};
-use gpu_train::{Error, Metrics, Rank, Result};
+use gpu_train::{Checkpoint, Error, Goal, Metrics, Rank, Result};
+use serde::de::DeserializeOwned;
 use xxhash_rust::xxh3::Xxh3Default;
 
+use crate::export::Export;
 use crate::failure::Failure;
 use crate::job::{self, Job};
-use crate::note;
 use crate::options::parsed;
 use crate::outcome::Outcome;
 use crate::plan;
+use crate::predict::Prediction;
 use crate::run::Run;
 use crate::sample::{Request, Sample};
+use crate::saved::Saved;
+use crate::{flags, note};
 
-pub const RECIPES: [Entry; 5] = [
+pub const RECIPES: [Entry; 6] = [
+    Entry::of::<language::Language>(),
     Entry::of::<text::Text>(),
     Entry::of::<audio::Audio>(),
     Entry::of::<gan::Gan>(),
@@ -38,7 +45,7 @@ pub const RECIPES: [Entry; 5] = [
 ///
 /// So that a plan is exact, nothing in it may depend on the device or on a value that was read back,
 /// and all its steps must have the same shapes.
-pub trait Recipe: Args + 'static {
+pub trait Recipe: Args + Trained + Sync + 'static {
     const NAME: &str;
     const ABOUT: &str;
     /// The defaults of `--batch` and `--learning-rate`.
@@ -47,13 +54,49 @@ pub trait Recipe: Args + 'static {
     /// For flags that are newer than some checkpoints, the values that those were trained with.
     const FORMER_DEFAULTS: &[&str] = &[];
 
-    type Data;
+    /// What decides which validation is the best.
+    const MEASURE: (&str, Goal) = ("held_out_loss", Goal::Lowest);
+
+    type Data: Send + Sync;
+
+    /// Flags for a new run that depend on its other flags or on the card, and yield to those given.
+    fn defaults(&self, _has_bf16: impl FnOnce() -> bool) -> Vec<&'static str> {
+        Vec::new()
+    }
+
+    /// Makes `--help` tell of those.
+    fn describe(command: Command) -> Command {
+        command
+    }
 
     fn read(&self, path: &Path, batch: usize) -> Result<Input<Self::Data>>;
 
-    fn train(&self, data: &Arc<Self::Data>, run: &Run<'_>) -> Result<Outcome>;
+    /// Stands in for the data in a plan that is given none.
+    fn imagine(&self, _batch: usize) -> Result<Input<Self::Data>> {
+        Err(Error::Usage(format!("a plan of {} needs --data", Self::NAME)))
+    }
 
-    fn sample(&self, request: &Request) -> Result<Sample>;
+    /// For what the data's fingerprint does not cover.
+    fn check_resumable(&self, _data: &Self::Data, _earlier: &Checkpoint) -> Result<()> {
+        Ok(())
+    }
+
+    fn train(&self, data: &Arc<Self::Data>, run: &Run<'_>) -> Result<Outcome>;
+}
+
+/// What a recipe does with a run that it has saved.
+pub trait Trained {
+    fn takes_prompt(&self) -> bool {
+        false
+    }
+
+    fn sample(&self, saved: &Saved, request: &Request) -> Result<Sample>;
+
+    fn predict(&self, saved: &Saved, _data: &Path, _batch: usize) -> Result<Vec<Prediction>> {
+        Err(saved.fault("it is no classifier: use `sample`"))
+    }
+
+    fn export(&self, export: &Export<'_>) -> Result<()>;
 }
 
 /// A recipe's data, which is read once however often it is dry-run.
@@ -71,8 +114,11 @@ pub struct Entry {
     pub command: fn() -> Command,
     pub train: fn(&ArgMatches) -> Result<Option<String>, Failure>,
     pub plan: fn(&ArgMatches) -> Result<String>,
-    pub sample: fn(&Request) -> Result<Sample>,
+    pub trained: Reopen,
 }
+
+/// Gives a recipe the flags of a checkpoint, overruled by others.
+type Reopen = fn(&Checkpoint, Vec<String>) -> Result<Box<dyn Trained>>;
 
 impl Entry {
     const fn of<R: Recipe>() -> Self {
@@ -80,10 +126,10 @@ impl Entry {
             name: R::NAME,
             about: R::ABOUT,
             command: job::command::<R>,
-            train: |matches| Job::<R>::new(matches, Rank::from_env()?)?.train(),
+            train: |matches| Job::<R>::new(matches, Rank::from_env()?, false)?.train(),
             plan: plan::run::<R>,
-            sample: |request| {
-                parsed::<R>(&job::inherited::<R>(&request.checkpoint, &[])?)?.sample(request)
+            trained: |checkpoint, given| {
+                Ok(Box::new(parsed::<R>(&flags::inherited::<R>(checkpoint, given)?)?))
             },
         }
     }
@@ -117,6 +163,17 @@ fn note_skipped(folder: &Path, files: &[PathBuf], why: &str) {
     }
 }
 
+/// For [`flags::MODEL_FOLDER`].
+fn whole_path(folder: &Path) -> String {
+    std::path::absolute(folder).unwrap_or(folder.into()).to_string_lossy().into()
+}
+
+fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let file =
+        File::open(path).map_err(|error| Error::data(path, format!("cannot read it: {error}")))?;
+    serde_json::from_reader(BufReader::new(file)).map_err(|error| Error::data(path, error))
+}
+
 fn note_skipped_images(path: &Path) -> Result<()> {
     if path.is_dir() {
         note_skipped(path, &ImageSet::skipped(path)?, "not of the training or test set");
@@ -126,18 +183,4 @@ fn note_skipped_images(path: &Path) -> Result<()> {
 
 fn metrics<const N: usize>(values: [(&str, f64); N]) -> Metrics {
     values.into_iter().map(|(name, value)| (name.into(), value)).collect()
-}
-
-/// The pixels of some of `images`, one after another.
-fn pick(images: &Images, indices: impl IntoIterator<Item = usize>) -> Vec<u8> {
-    let area = images.height * images.width;
-    let picked: Vec<_> =
-        indices.into_iter().map(|at| &images.pixels[at * area..][..area]).collect();
-    picked.concat()
-}
-
-/// What [`pick`] gave, as `[batch, 1, height, width]` from 0 to 1.
-fn upload(pixels: &[u8], like: &Images, device: &Device) -> gpu_tensor::Result<Tensor> {
-    let shape = [pixels.len() / (like.height * like.width), 1, like.height, like.width];
-    Tensor::from_slice(pixels, &shape, device)?.to_dtype(DType::F32)? / 255.0
 }

@@ -8,14 +8,17 @@ use gpu_nn::{Adam, Embedding, Linear, Lstm, LstmState, Module, cross_entropy};
 use gpu_tensor::{Device, Generator, Result, Tensor, no_grad};
 use gpu_train::State;
 use gpu_train::formats::{self, Vocabulary};
+use serde_json::json;
 
 use super::corpus::{Corpus, check_batch};
-use super::{Input, Recipe, metrics};
+use super::{Input, Recipe, Trained, metrics};
+use crate::export::Export;
 use crate::note;
 use crate::options::{positive, up_to};
 use crate::outcome::Outcome;
 use crate::run::Run;
 use crate::sample::{Request, Sample, draw};
+use crate::saved::Saved;
 
 const EMBEDDING: usize = 64;
 /// How often the text is read by default, within limits on the number of steps.
@@ -81,13 +84,15 @@ impl Model {
         cross_entropy(&logits, &tokens.narrow(0, 1, length)?.flatten(0, 1)?)
     }
 
-    /// The `count` characters that follow the token `first`.
-    fn write(&self, first: i64, count: usize, heat: f64, generator: &Generator) -> Result<String> {
-        let mut token = Tensor::from_slice(&[first], &[1, 1], &self.head.weight.device())?;
+    /// The `count` characters that follow the tokens of `prompt`.
+    fn write(&self, prompt: &[i32], count: usize, heat: f64, seed: u64) -> Result<String> {
+        let mut token = Tensor::from_slice(prompt, &[prompt.len(), 1], &self.head.weight.device())?;
+        let generator = &Generator::new(seed);
         let (mut state, mut text) = (None, String::new());
         for _ in 0..count {
             let (logits, next) = self.forward(&token, state.as_ref())?;
-            (token, state) = (draw(generator, &logits, heat)?, Some(next));
+            (token, state) =
+                (draw(generator, &logits.narrow(0, token.len() - 1, 1)?, heat)?, Some(next));
             text.push(self.characters[token.item::<i64>()? as usize]);
         }
         Ok(text)
@@ -127,7 +132,7 @@ impl Recipe for Text {
         let hidden = self.hidden.unwrap_or(if corpus.len() < 500_000 { 128 } else { 256 });
         let model = Model::new(corpus.about.characters(), hidden, self.layers, run.device)?;
         let mut adam = Adam::new(model.parameters(), run.settings.learning_rate)?;
-        let first = i64::from(corpus.training[0]);
+        let first = corpus.training[0];
         let state = State::new()
             .module("model", &model)
             .optimizer("adam", &adam)
@@ -142,18 +147,45 @@ impl Recipe for Text {
             .trainer(state, steps, validate)
             .run(&mut corpus.loader(run)?, |step| step.update(&mut adam, |batch| loss(&batch)))?;
 
-        let (count, generator) =
-            (run.repeats(self.sample_length.into()), Generator::new(run.settings.seed));
-        let sample = no_grad(|| model.write(first, count, self.temperature, &generator))?;
+        let count = run.repeats(self.sample_length.into());
+        let sample = no_grad(|| model.write(&[first], count, self.temperature, run.settings.seed))?;
         Ok(Outcome::new(history, &model).sample(&sample))
     }
+}
 
-    fn sample(&self, request: &Request) -> gpu_train::Result<Sample> {
-        let characters: Vec<char> = request.saved::<String>("characters")?.chars().collect();
-        let model = Model::new(&characters, request.saved("hidden")?, self.layers, &request.device);
-        let (model, first) = (request.restored("model", model?)?, request.saved("first")?);
+impl Trained for Text {
+    fn takes_prompt(&self) -> bool {
+        true
+    }
+
+    fn sample(&self, saved: &Saved, request: &Request) -> gpu_train::Result<Sample> {
+        let characters: Vec<char> = saved.value::<String>("characters")?.chars().collect();
+        let model = Model::new(&characters, saved.value("hidden")?, self.layers, &saved.device);
+        let token = |wanted: char| {
+            let unknown = || saved.fault(format!("the text that it learned has no {wanted:?}"));
+            characters
+                .iter()
+                .position(|&known| known == wanted)
+                .map(|at| at as i32)
+                .ok_or_else(unknown)
+        };
+        let prompt = match request.prompt.as_deref() {
+            None | Some("") => vec![saved.value("first")?],
+            Some(prompt) => prompt.chars().map(token).collect::<Result<_, _>>()?,
+        };
         let (count, heat) =
             (request.count.unwrap_or(1000), request.temperature.unwrap_or(self.temperature));
-        Ok(Sample::Text(model.write(first, count, heat, &request.generator)?))
+        Ok(Sample::Text(saved.restored("model", model?)?.write(
+            &prompt,
+            count,
+            heat,
+            request.seed,
+        )?))
+    }
+
+    fn export(&self, export: &Export<'_>) -> gpu_train::Result<()> {
+        let characters = export.saved.value::<String>("characters")?;
+        let input = "the place of each character in `characters`, as [length, batch]";
+        export.plain("model", json!({ "input": input, "characters": characters }))
     }
 }

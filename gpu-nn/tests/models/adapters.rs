@@ -119,7 +119,7 @@ fn what_cannot_be_adapted_is_refused_and_changes_nothing() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs .ci/check-language-models"]
+#[ignore = "needs .ci/check-published"]
 fn published_models_give_our_logits_under_peft() -> Result<()> {
     for (folder, device) in ["gpt2", "SmolLM2-135M-Instruct"].map(|name| (published(name), cpu())) {
         let (saved, (lora, logits)) = (

@@ -18,7 +18,7 @@ fn fixture(name: &str) -> PathBuf {
     Path::new(&package).join("tests/models/fixtures").join(name)
 }
 
-/// Where `.ci/check-language-models` puts a published model.
+/// Where `.ci/check-published` puts a published model.
 fn published(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../.cache").join(name)
 }
@@ -78,6 +78,25 @@ fn tiny_models_match_transformers() -> Result<()> {
 }
 
 #[test]
+fn packed_documents_have_the_losses_that_they_have_alone() -> Result<()> {
+    let (device, text) = (cpu(), [3i64, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5]);
+    let row = |values: &[i64]| Tensor::from_slice(values, &[1, values.len()], &device);
+    for name in TINY {
+        let model = load(&fixture(name), DType::F32, &device)?;
+        let alone = |at: usize, len: usize| {
+            model.loss(&row(&text[at..][..len])?, &row(&text[at + 1..][..len])?)? * len as f64
+        };
+        let positions = row(&[0, 1, 2, 3, 0, 1, 2, 3, 4, 5])?;
+        let (sum, count) = model.packed_loss(&row(&text[..10])?, &row(&text[1..])?, &positions)?;
+        assert!(
+            error(&sum, &(alone(0, 4)? + alone(4, 6))?)? < 1e-5 && count.item::<i64>()? == 10,
+            "{name}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn tiny_models_are_close_in_bf16() -> Result<()> {
     let device = Device::cpu().precision(Precision::Bf16).open()?;
     TINY.iter().try_for_each(|name| assert_matches_transformers(&fixture(name), &device, 0.15))
@@ -96,7 +115,7 @@ fn tiny_models_match_transformers_on_a_gpu() -> Result<()> {
 }
 
 #[test]
-#[ignore = "needs .ci/check-language-models"]
+#[ignore = "needs .ci/check-published"]
 fn published_models_match_transformers() -> Result<()> {
     ["gpt2", "SmolLM2-135M-Instruct"]
         .iter()

@@ -11,12 +11,14 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// Each recipe with a small model, on the data of a [`Workspace`].
-pub const RECIPES: [&str; 5] = [
+pub const RECIPES: [&str; 7] = [
     "text --data verse.txt --hidden 16 --layers 2 --batch 4 --length 70 --sample-length 5",
     "audio --data tones.wav --channels 8 --layers 3 --batch 4 --length 128",
     "gan --data bars --channels 4 --critic-updates 2 --batch 16",
     "classify --data bars --channels 4 --batch 16",
     "dynamics --data system.csv --batch 64",
+    "language --model llama --data chats.jsonl --lora 2 --length 48 --batch 2 --learning-rate 0.02",
+    "classify --data photos --channels 4 --size 12 --batch 8",
 ];
 
 pub struct Outcome {
@@ -76,6 +78,8 @@ impl Workspace {
             fs::write(workspace.path(&format!("bars/{part}-images-idx3-ubyte")), images).unwrap();
             fs::write(workspace.path(&format!("bars/{part}-labels-idx1-ubyte")), labels).unwrap();
         }
+        crate::language::prepare(&workspace);
+        crate::photos::prepare(&workspace);
         workspace
     }
 
@@ -92,6 +96,7 @@ impl Workspace {
     pub fn command(&self, arguments: &str) -> Command {
         let mut command = Command::new(program());
         command.current_dir(&self.0).args(arguments.split_whitespace());
+        command.env("GPU_TRAIN_CACHE", self.path("cache"));
         command
     }
 

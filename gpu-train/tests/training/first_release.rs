@@ -13,7 +13,7 @@ const RUNS: [(&str, &[u8], [f64; 5]); 5] = [
         [1.2828472, 1.2976878, 1.3603522, 1.2654817, 1.2579513],
     ),
     (
-        "audio --data tones.wav",
+        "audio --data sounds",
         include_bytes!("fixtures/version-1-audio.safetensors"),
         [5.7827501, 5.0971403, 4.8561163, 4.3279414, 3.8611898],
     ),
@@ -39,11 +39,21 @@ fn every_recipe_of_the_first_release_resumes_with_the_losses_that_it_would_have_
     let workspace = Workspace::new();
     fs::write(workspace.path("few.txt"), "abba cab ".repeat(30)).unwrap();
     workspace.remove_test_images();
+    // That release passed over such a file.
+    fs::create_dir(workspace.path("sounds")).unwrap();
+    fs::rename(workspace.path("tones.wav"), workspace.path("sounds/tones.wav")).unwrap();
+    fs::write(workspace.path("sounds/tones.mp3"), "not read").unwrap();
     for (index, (recipe, checkpoint, expected)) in RUNS.into_iter().enumerate() {
         fs::create_dir(workspace.path(&index.to_string())).unwrap();
         fs::write(workspace.path(&format!("{index}/checkpoint.safetensors")), checkpoint).unwrap();
         let sample = workspace.run(&format!("sample {index} --device cpu --count 4"));
         assert!(sample.status == 0 || sample.errors.contains("a classifier"), "{}", sample.errors);
+        assert_eq!(workspace.run(&format!("export {index} --out export-{index}")).status, 0);
+        let predict = format!("predict {index} --device cpu --data bars/train-images-idx3-ubyte");
+        assert_eq!(
+            workspace.run(&predict).output.lines().count(),
+            if index == 3 { 101 } else { 0 }
+        );
 
         // Twice, since what this release saves must still be that run.
         let losses = [5, 8].map(|steps| {

@@ -142,3 +142,36 @@ fn a_dropped_loader_has_returned_all_its_memory() -> Result<()> {
     }
     Ok(())
 }
+
+/// Each example is its index and its seed.
+struct Seeds;
+
+impl Dataset for Seeds {
+    type Item = (usize, u64);
+
+    fn len(&self) -> usize {
+        6
+    }
+
+    fn get(&self, index: usize) -> Result<Self::Item> {
+        Ok((index, 0))
+    }
+
+    fn get_seeded(&self, index: usize, seed: u64) -> Result<Self::Item> {
+        Ok((index, seed))
+    }
+}
+
+#[test]
+fn an_example_is_seeded_by_the_run_and_the_epoch_and_not_by_its_batch_or_worker() -> Result<()> {
+    let two_epochs = |seed, batch, workers| -> Result<Vec<_>> {
+        let mut loader = Loader::new(Arc::new(Seeds), Sampler::batches_of(batch).shuffle(seed))?
+            .prefetch(workers);
+        Ok((0..12 / batch).map(|_| loader.next_batch()).collect::<Result<Vec<_>>>()?.concat())
+    };
+    assert_eq!(two_epochs(1, 2, 0)?, two_epochs(1, 3, 2)?);
+    let seeds =
+        [two_epochs(1, 2, 0)?, two_epochs(2, 2, 0)?].concat().into_iter().map(|(_, seed)| seed);
+    assert_eq!(std::collections::BTreeSet::from_iter(seeds).len(), 24);
+    Ok(())
+}

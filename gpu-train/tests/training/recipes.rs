@@ -107,12 +107,15 @@ fn files_that_are_skipped_are_counted_and_named() {
     let workspace = Workspace::new();
     fs::create_dir(workspace.path("songs")).unwrap();
     fs::copy(workspace.path("tones.wav"), workspace.path("songs/tones.wav")).unwrap();
-    let names: Vec<_> = (10..21).map(|index| format!("{index}.flac")).collect();
+    let names: Vec<_> = (10..21).map(|index| format!("{index}.aiff")).collect();
     names.iter().for_each(|name| fs::write(workspace.path("songs").join(name), "fLaC").unwrap());
     let errors =
         |recipe: &str| workspace.run(&format!("train {recipe} --device cpu --steps 1")).errors;
     let audio = errors(&RECIPES[1].replace("tones.wav", "songs"));
-    assert!(audio.contains(&format!("skipped 11 files, hidden or not .wav: {names:?}")), "{audio}");
+    assert!(
+        audio.contains(&format!("skipped 11 files, hidden or of another kind: {names:?}")),
+        "{audio}"
+    );
 
     fs::write(workspace.path("bars/val-images-idx3-ubyte"), "").unwrap();
     for images in [RECIPES[2], RECIPES[3]].map(errors) {

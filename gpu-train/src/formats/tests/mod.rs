@@ -1,7 +1,13 @@
 //! Each format as people save it, damaged on purpose, and mutated at random.
 
 mod clocks;
+#[cfg(feature = "sound")]
+mod compressed_sound;
 mod images;
+#[cfg(feature = "language")]
+mod language;
+#[cfg(feature = "photos")]
+mod photos;
 mod sound;
 mod tables;
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::shuffle::Shuffle;
 use crate::error::{Error, Result};
@@ -59,8 +59,8 @@ impl Sampler {
 
     /// For [`Dataset::get_seeded`](super::Dataset::get_seeded).
     pub(super) fn seed_of(&self, epoch: u64, index: usize) -> u64 {
-        let place = [epoch, index as u64].map(u64::to_le_bytes);
-        xxh3_64_with_seed(place.as_flattened(), self.seed.unwrap_or(0))
+        // As the hash's own seed, a small one would only permute the examples' seeds.
+        xxh3_64([self.seed.unwrap_or(0), epoch, index as u64].map(u64::to_le_bytes).as_flattened())
     }
 
     /// From a place in an epoch to an index below `len`.

@@ -29,7 +29,7 @@ fn save_model(workspace: &Workspace, seed: u64) {
 pub fn prepare(workspace: &Workspace) {
     fs::create_dir(workspace.path("llama")).unwrap();
     save_model(workspace, 0);
-    let chats = (0..60).map(|index| chat(&"hello there"[..1 + index % 11], "yes.") + "\n");
+    let chats = (0..300).map(|index| chat(&"hello there"[..1 + index % 11], "yes.") + "\n");
     for (name, contents) in [
         ("llama/config.json", CONFIG),
         ("llama/tokenizer.json", include_str!("fixtures/tokenizer/tokenizer.json")),
@@ -172,7 +172,7 @@ fn a_loss_is_the_same_however_samples_are_packed_and_a_long_one_breaks_nothing()
     let outcome = train("long.jsonl", 20);
     assert!(outcome.json()["held_out_loss"].is_f64());
     assert!(
-        ["1 samples are longer", "in 3 rows"].iter().all(|it| outcome.errors.contains(it)),
+        ["1 samples are longer", "in 2 rows"].iter().all(|it| outcome.errors.contains(it)),
         "{}",
         outcome.errors
     );

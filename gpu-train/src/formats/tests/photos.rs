@@ -56,7 +56,7 @@ fn every_kind_of_image_comes_out_as_a_viewer_shows_it() {
 fn an_image_of_any_shape_gives_squares_that_the_seed_decides() {
     for (width, height) in [(1, 1), (1, 3000), (3000, 2), (37, 41)] {
         let image =
-            RgbaImage::from_fn(width, height, |x, y| Rgba([5 * x as u8 % 200, y as u8, 0, 255]));
+            RgbaImage::from_fn(width, height, |x, y| Rgba([(5 * x % 200) as u8, y as u8, 0, 255]));
         let photo = Photo::decode(&encoded(image, ImageFormat::Png)).unwrap();
         assert_eq!(photo.centre(9, 0.875).len(), 9 * 9 * 3);
         let parts = Vec::from_iter((0..50).map(|seed| photo.random_part(9, true, seed)));

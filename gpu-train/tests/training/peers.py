@@ -15,9 +15,10 @@ PHOTOGRAPHS += ["camera.png", "coins.png", "hubble_deep_field.jpg", "retina.jpg"
 
 
 def tokens(model: str, file: str) -> list[int]:
-    from transformers import AutoTokenizer
+    from transformers import PreTrainedTokenizerFast
 
-    tokenizer = AutoTokenizer.from_pretrained(model)
+    # AutoTokenizer would pass over the rule for digits in SmolLM2's tokenizer.json.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     text = Path(file).read_text()
     if not file.endswith(".jsonl"):
         return [*tokenizer(text).input_ids, tokenizer.eos_token_id]

@@ -157,7 +157,7 @@ fn resnet50_gives_the_classes_of_timm_on_real_photographs() -> Result<()> {
 fn timm_loads_a_tuned_resnet_and_predicts_as_we_do() {
     let workspace = Workspace::new();
     let flags =
-        "--model timm/resnet18.a1_in1k --size 48 --batch 8 --decay-steps 20 --out run --device cpu";
+        "--model timm/resnet18.a1_in1k --size 48 --batch 8 --decay-steps 60 --out run --device cpu";
     assert_eq!(
         workspace.json(&format!("train classify --data photos {flags}"))["test_accuracy"],
         1.0

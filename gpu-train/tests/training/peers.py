@@ -15,13 +15,13 @@ PHOTOGRAPHS += ["camera.png", "coins.png", "hubble_deep_field.jpg", "retina.jpg"
 
 
 def tokens(model: str, file: str) -> list[int]:
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     # AutoTokenizer would pass over the rule for digits in SmolLM2's tokenizer.json.
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     text = Path(file).read_text()
     if not file.endswith(".jsonl"):
-        return [*tokenizer(text).input_ids, tokenizer.eos_token_id]
+        return [*tokenizer(text).input_ids, AutoTokenizer.from_pretrained(model).eos_token_id]
     lines = [json.loads(line) for line in text.splitlines()]
     chats = [tokenizer.apply_chat_template(it["messages"], tools=it.get("tools")) for it in lines]
     return [token for chat in chats for token in chat["input_ids"]]

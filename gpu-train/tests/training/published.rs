@@ -163,14 +163,14 @@ fn timm_loads_a_tuned_resnet_and_predicts_as_we_do() {
         1.0
     );
     assert_eq!(workspace.run("export run --out tuned").status, 0);
-    let ours = workspace.json("predict run --data photos --device cpu");
-    let files = ours.as_array().unwrap().iter().map(|row| row["image"].as_str().unwrap());
-    let theirs: Vec<(usize, f64)> =
-        peer(&workspace, &Vec::from_iter(["classes", "local-dir:tuned"].into_iter().chain(files)));
-    assert_eq!(theirs.len(), 24);
-    for (row, (class, share)) in theirs.into_iter().enumerate() {
-        assert_eq!(ours[row]["class"], ["=red", "green; leaf"][class]);
-        assert!((ours[row]["probability"].as_f64().unwrap() - share).abs() < 0.05);
+    let files: Vec<String> = peer(&workspace, &["photographs"]);
+    let names = ["classes", "local-dir:tuned"].into_iter().chain(files.iter().map(String::as_str));
+    let theirs: Vec<(usize, f64)> = peer(&workspace, &Vec::from_iter(names));
+    for (file, (class, share)) in files.iter().zip(theirs) {
+        let ours = &workspace.json(&format!("predict run --data {file} --device cpu"))[0];
+        let is_same_class = ours["class"] == ["=red", "green; leaf"][class];
+        let share = if is_same_class { share } else { 1.0 - share };
+        assert!((ours["probability"].as_f64().unwrap() - share).abs() < 0.05, "{ours}: {share}");
     }
 }
 

@@ -10,16 +10,19 @@ use symphonia::core::io::MediaSourceStream;
 use symphonia::default::{get_codecs, get_probe};
 
 use super::audio::too_long;
-use super::signature::CONVERT_SOUND;
 use super::wav::RATES;
 use super::{Parsed, refuse};
 
 pub const EXTENSIONS: &[&str] = &["flac", "mp3", "ogg", "oga"];
 /// The length that an MP3 file claims may be only a guess from its size.
 const MISSING_SHARE: u64 = 20;
+const ID3V1_BYTES: usize = 128;
 
 /// The rate, and the mean of the channels. It stops at `most` samples.
 pub fn decode(bytes: &[u8], most: usize) -> Parsed<(u32, Vec<f32>)> {
+    // Some programs append this tag to FLAC files too.
+    let tagged = bytes.split_last_chunk::<ID3V1_BYTES>().filter(|(_, tag)| tag.starts_with(b"TAG"));
+    let bytes = tagged.map_or(bytes, |(sound, _)| sound);
     let source = MediaSourceStream::new(Box::new(Cursor::new(bytes)), Default::default());
     let probed = get_probe().probe(&Hint::new(), source, Default::default(), Default::default());
     let mut file = probed.map_err(|error| match error {
@@ -64,8 +67,8 @@ pub fn decode(bytes: &[u8], most: usize) -> Parsed<(u32, Vec<f32>)> {
 
 fn refusal(error: Error) -> String {
     match error {
-        Error::Unsupported(_) => format!("its codec is not FLAC, MP3 or Vorbis: {CONVERT_SOUND}"),
-        Error::ResetRequired => format!("it is several streams in a chain: {CONVERT_SOUND}"),
+        Error::Unsupported(_) => "its codec is not FLAC, MP3 or Vorbis".into(),
+        Error::ResetRequired => "it is several streams in a chain".into(),
         other => format!("it is damaged or cut short: {other}"),
     }
 }

@@ -16,7 +16,7 @@ pub fn identify(bytes: &[u8]) -> Option<String> {
         [b'N', b'I', b'S', b'T', b'_', ..] => sound("NIST SPHERE"),
         [0x89, b'H', b'D', b'F', ..] => Some("an HDF5 file: export the data from it".into()),
         [b'P', b'A', b'R', b'1', ..] => Some("a Parquet table: save it as CSV".into()),
-        _ if start.starts_with(b"version https://git-lfs") => {
+        _ if start.starts_with(LFS_POINTER) => {
             Some("a Git LFS pointer: fetch the file itself with `git lfs pull`".into())
         }
         _ if start.starts_with(b"<!doctype html") || start.starts_with(b"<html") => {
@@ -26,4 +26,5 @@ pub fn identify(bytes: &[u8]) -> Option<String> {
     }
 }
 
+pub const LFS_POINTER: &[u8] = b"version https://git-lfs";
 pub const CONVERT_SOUND: &str = "convert it to plain WAV, as `ffmpeg -i FILE new.wav` does";

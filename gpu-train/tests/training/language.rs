@@ -146,11 +146,13 @@ fn only_answers_are_taught_and_long_text_is_tokenised_as_if_whole() {
         json!({"messages": turns}),
         json!({"prompt": "five", "completion": " six"}),
         json!({"prompt": turns[..3], "completion": turns[3..]}),
+        json!({"messages": [turns[0], {"role": "assistant", "content": "no", "weight": 0}, turns[2],
+            {"role": "assistant", "content": [{"type": "text", "text": "seven"}]}]}),
     ];
     let words = tokens_of("d.jsonl", lines.map(|line| line.to_string()).join("\n").as_bytes());
     let taught = Vec::from_iter(words.iter().filter(|word| word.1).map(|word| word.0));
     let answers = taught.split(|&token| token == 2).map(|answer| tokenizer.decode(answer).unwrap());
-    assert_eq!(Vec::from_iter(answers), ["two", "four", " six", "four", ""]);
+    assert_eq!(Vec::from_iter(answers), ["two", "four", " six", "four", "seven", ""]);
 }
 
 #[test]
@@ -194,6 +196,11 @@ fn a_bad_line_is_named_before_training_and_a_damaged_cache_is_made_again() {
             br#"{"messages": [{"role": "cook", "content": "a"}]}"#,
             "the model's chat template failed",
         ),
+        (br#"{"tools": "[]", "messages": []}"#, "invalid type: string"),
+        (
+            br#"{"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "", "tool_calls": [1]}]}"#,
+            "the model's chat template leaves out the `tool_calls` of message 2",
+        ),
         (b"{\"text\": \"caf\xe9\"}", "it is not UTF-8"),
     ] {
         fs::write(workspace.path("bad.jsonl"), [b"{\"text\": \"a b c\"}\n\n", line].concat())
@@ -202,6 +209,12 @@ fn a_bad_line_is_named_before_training_and_a_damaged_cache_is_made_again() {
             .assert_fails(2, &format!("bad.jsonl: line 3: {cause}"));
     }
     train("--model llama --data bad.jsonl --encoding latin1").json();
+    for wrong in ["utf-8", "shift_jis"] {
+        train(&format!("--model llama --data bad.jsonl --encoding {wrong}"))
+            .assert_fails(2, "line 3");
+    }
+    fs::copy(workspace.path("chats.jsonl"), workspace.path("chats.txt")).unwrap();
+    train("--model llama --data chats.txt").assert_fails(2, "must end in .jsonl");
     train("--model llama --data chats.jsonl --length 257").assert_fails(2, "256 positions");
     train("--model some/one --data chats.jsonl").assert_fails(2, "`hf download some/one`");
     train("--data chats.jsonl").assert_fails(2, "needs a --model");

@@ -97,3 +97,17 @@ fn a_damaged_image_is_named_and_once_it_is_mended_the_run_carries_on() {
     fs::write(&path, &bytes).unwrap();
     assert_eq!(workspace.json(&train)["checksum"], whole["checksum"]);
 }
+
+#[test]
+fn folders_for_training_and_testing_are_not_taken_for_classes() {
+    let workspace = Workspace::new();
+    fs::create_dir_all(workspace.path("split/Testing/=red")).unwrap();
+    fs::copy(workspace.path("photos/=red/0.jpg"), workspace.path("split/Testing/=red/0.jpg"))
+        .unwrap();
+    fs::rename(workspace.path("photos"), workspace.path("split/Train")).unwrap();
+    let errors = workspace.run("train classify --data split --device dry-run --steps 1").errors;
+    assert!(
+        errors.contains(r#"classes: ["=red", "green; leaf"]"#) && errors.contains("1 to test"),
+        "{errors}"
+    );
+}

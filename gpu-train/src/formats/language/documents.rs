@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use encoding_rs::Encoding;
+use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use gpu_tensor::ByteSize;
 use minijinja::Value;
@@ -14,7 +14,7 @@ use serde::Deserialize;
 
 use super::{Tokenizer, Word};
 use crate::error::{Error, Result};
-use crate::formats::{Parsed, files, refuse};
+use crate::formats::{Parsed, files, refuse, signature};
 
 pub const TEXT: &[&str] = &["txt", "text", "md", "rst"];
 pub const JSON_LINES: &[&str] = &["jsonl", "ndjson", "json"];
@@ -47,6 +47,8 @@ struct Stream<'a, W> {
     waiting: Vec<Unread<'a>>,
     waiting_bytes: usize,
     has_chats: bool,
+    /// What shows that a file is not text. A decoder puts U+FFFD for what is damaged.
+    faults: &'static [char],
     write: W,
 }
 
@@ -57,8 +59,16 @@ pub fn tokenise(
     tokenizer: &Tokenizer,
     write: impl FnMut(&[Word]) -> Result<()>,
 ) -> Result<bool> {
-    let mut stream =
-        Stream { tokenizer, waiting: Vec::new(), waiting_bytes: 0, has_chats: false, write };
+    let encoding = encoding.filter(|&named| named != UTF_8);
+    let faults: &[char] = if encoding.is_some() { &['\0', '\u{fffd}'] } else { &['\0'] };
+    let mut stream = Stream {
+        tokenizer,
+        waiting: Vec::new(),
+        waiting_bytes: 0,
+        has_chats: false,
+        faults,
+        write,
+    };
     for path in paths {
         let file = File::open(path).map_err(|error| Error::data(path, files::unreadable(error)))?;
         let mut decoder = DecodeReaderBytesBuilder::new();
@@ -107,6 +117,9 @@ impl<'a, W: FnMut(&[Word]) -> Result<()>> Stream<'a, W> {
                 return Ok(());
             }
             let piece = Vec::from_iter(bytes.drain(..first_piece(&bytes)));
+            if let Some(reason) = is_first.then(|| why_not_plain_text(&piece)).flatten() {
+                return Err(Error::data(path, reason));
+            }
             self.push(path, line, Part::Piece { is_first, is_last: bytes.is_empty() }, &piece)?;
             (line, is_first) = (line + line_ends(&piece), false);
         }
@@ -114,9 +127,9 @@ impl<'a, W: FnMut(&[Word]) -> Result<()>> Stream<'a, W> {
 
     fn push(&mut self, path: &'a Path, line: usize, part: Part, bytes: &[u8]) -> Result<()> {
         let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-        let text = valid.split('\0').next().unwrap_or_default();
+        let text = valid.split(self.faults).next().unwrap_or_default();
         if text.len() < bytes.len() {
-            let reason = "it is not UTF-8: it is binary, damaged, or needs another --encoding";
+            let reason = "it is not UTF-8, or the --encoding that was given: it is binary, packed or damaged";
             return self.flush().and(Err(at_line(
                 path,
                 line + line_ends(text.as_bytes()),
@@ -152,6 +165,17 @@ impl<'a, W: FnMut(&[Word]) -> Result<()>> Stream<'a, W> {
         }
         Ok(())
     }
+}
+
+/// For the start of a file that would otherwise be learnt as it is written.
+fn why_not_plain_text(start: &[u8]) -> Option<String> {
+    if start.starts_with(signature::LFS_POINTER) {
+        return signature::identify(start).map(|kind| format!("it is {kind}"));
+    }
+    let first = start.split(|&byte| byte == b'\n').next().filter(|line| line.starts_with(b"{"))?;
+    let Line { messages, prompt, text, .. } = serde_json::from_slice(first).ok()?;
+    (messages.is_some() || prompt.is_some() || text.is_some())
+        .then(|| "it is JSON Lines, so its name must end in .jsonl".into())
 }
 
 fn at_line(path: &Path, line: usize, reason: String) -> Error {
@@ -205,7 +229,7 @@ fn as_document(mut words: Vec<Word>) -> Vec<Word> {
 #[derive(Deserialize)]
 struct Line {
     messages: Option<Vec<Value>>,
-    tools: Option<Value>,
+    tools: Option<Vec<Value>>,
     prompt: Option<Turns>,
     completion: Option<Turns>,
     text: Option<String>,
@@ -220,14 +244,21 @@ enum Turns {
 
 /// With whether it is a chat.
 pub fn words_of_line(json: &str, tokenizer: &Tokenizer) -> Parsed<(Vec<Word>, bool)> {
+    // Files that were joined keep their byte order marks.
+    let json = json.trim_start_matches('\u{feff}');
     if !json.trim_start().starts_with('{') || json.trim() == "{" {
-        refuse!("it is not a JSON object. JSON Lines has a whole one on each line");
+        let other =
+            signature::identify(json.as_bytes()).map(|kind| format!("It looks like {kind}"));
+        refuse!(
+            "it is not a JSON object. {}",
+            other.as_deref().unwrap_or("JSON Lines has a whole one on each line")
+        );
     }
     let line: Line = serde_json::from_str(json.trim_end())
         .map_err(|error| error.to_string().replace("at line 1 column", "at column"))?;
     let chat = |messages: &[Value], first| {
         let (text, answers) =
-            tokenizer.template.as_ref()?.with_answers(messages, line.tools.as_ref(), first)?;
+            tokenizer.template.as_ref()?.with_answers(messages, line.tools.as_deref(), first)?;
         Ok((as_document(words_of_sample(&text, &answers, tokenizer)?), true))
     };
     match (&line.messages, &line.prompt, &line.completion, &line.text) {

@@ -91,9 +91,11 @@ impl PackedText {
 
 fn files_of(path: &Path) -> Result<(Vec<PathBuf>, Vec<PathBuf>)> {
     const KINDS: [&[&str]; 2] = [documents::TEXT, documents::JSON_LINES];
-    // In a folder, such a file is more often a note about the data.
+    // In a folder, the first is more often a note about the data, and the second is that of a run.
     let is_wanted = |name: &str| {
-        !name.ends_with(".json") && KINDS.iter().any(|kind| files::has_extension(name, kind))
+        !name.ends_with(".json")
+            && name != "metrics.jsonl"
+            && KINDS.iter().any(|kind| files::has_extension(name, kind))
     };
     let (paths, skipped) =
         if path.is_dir() { files::walk(path, is_wanted)? } else { (vec![path.into()], Vec::new()) };

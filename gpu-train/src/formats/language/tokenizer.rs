@@ -66,7 +66,9 @@ impl Tokenizer {
         let source = source.ok_or_else(|| {
             "the model has no chat template: use `text`, or `prompt` and `completion`".into()
         });
-        let template = source.and_then(|source| Template::new(&source, named));
+        let added = BTreeMap::from_iter(inner.get_added_tokens_decoder());
+        let marks = added.into_values().map(|token| token.content).collect();
+        let template = source.and_then(|source| Template::new(&source, named, marks));
 
         let marked = inner.encode("a", true).map_err(|error| invalid(error.to_string()))?;
         let added = marked.get_special_tokens_mask().iter().take_while(|&&mark| mark == 1).count();

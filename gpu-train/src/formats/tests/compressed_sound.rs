@@ -21,6 +21,9 @@ fn each_kind_gives_the_sound_that_was_saved_and_is_refused_if_cut_short() {
         let error = |at: usize| (samples[at] - 0.4 * (TAU * 0.055 * at as f32).sin()).abs();
         assert!((0..4000).map(error).sum::<f32>() / 4000.0 < tolerance, "{name}");
 
+        let tagged = [bytes, b"TAG", &[b' '; 125]].concat();
+        assert_eq!(decode(&tagged, 4000).unwrap().1, *samples, "{name}");
+
         let cut = save(folder.path(), "cut", &bytes[..bytes.len() * 9 / 10]);
         assert_refused(Audio::read_any(&cut, None), &cut, "cut short");
     }

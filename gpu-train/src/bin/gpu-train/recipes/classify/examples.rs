@@ -12,8 +12,11 @@ use gpu_train::{Error, Result};
 use crate::note;
 use crate::recipes::{fingerprint, note_skipped, note_skipped_images, shape_bytes};
 
-/// Beside a folder called `train`, the first of these that is there is tested on.
-const TEST_FOLDERS: [&str; 4] = ["val", "valid", "validation", "test"];
+/// In any case. Beside a folder for training, the first of those for testing that is there is used.
+const TRAINING_FOLDERS: &[&str] = &["train", "training"];
+const TEST_FOLDERS: &[&str] = &["val", "valid", "validation", "test", "testing"];
+/// So that a wrong layout shows at once.
+const CLASSES_SHOWN: usize = 10;
 
 #[derive(Clone)]
 pub enum Image {
@@ -148,12 +151,17 @@ impl Examples {
 
     fn of_photos(root: &Path, Photos { files, skipped, .. }: Photos) -> Result<Self> {
         note_skipped(root, &skipped, "hidden or not JPEG or PNG");
-        let has_classes =
-            |folder: &PathBuf| files.iter().any(|file| class_of(file, folder).is_some());
-        let (training, tested) = match Some(root.join("train")).filter(has_classes) {
-            Some(training) => {
-                (training, TEST_FOLDERS.map(|name| root.join(name)).into_iter().find(has_classes))
-            }
+        let tops = BTreeSet::from_iter(files.iter().filter_map(|file| class_of(file, root)));
+        let with_classes = |names: &[&str]| {
+            let named = names
+                .iter()
+                .flat_map(|name| tops.iter().filter(move |top| top.eq_ignore_ascii_case(name)));
+            named
+                .map(|top| root.join(top))
+                .find(|folder| files.iter().any(|file| class_of(file, folder).is_some()))
+        };
+        let (training, tested) = match with_classes(TRAINING_FOLDERS) {
+            Some(training) => (training, with_classes(TEST_FOLDERS)),
             None => (root.into(), None),
         };
         let classes =
@@ -182,6 +190,8 @@ impl Examples {
                 "it needs a folder of images for each of two or more classes",
             ));
         }
+        let more = if classes.len() > CLASSES_SHOWN { " and more" } else { "" };
+        note(format_args!("classes: {:?}{more}", &classes[..classes.len().min(CLASSES_SHOWN)]));
         let ([training, tested], classes) =
             (parts, classes.iter().map(|name| name.to_string_lossy().into()));
         Ok(Self { classes: classes.collect(), training, tested, size: None })

@@ -1,7 +1,7 @@
 //! The published model that a run starts from.
 
 use std::fs::{self, File};
-use std::io::Read;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use gpu_nn::models::{Config, Gpt2, LanguageModel, Llama};
@@ -14,8 +14,9 @@ use crate::recipes::{fingerprint, read_json};
 
 /// The key of [`Base::fingerprint`] in a checkpoint's metadata.
 pub const FINGERPRINT: &str = "model_fingerprint";
-/// This much of each file of weights has its header and some values, and takes no time to read.
-const SAMPLED_BYTES: u64 = 4 << 20;
+/// Hashing all the weights would take long. This many samples of each file meet every layer.
+const SAMPLES: u64 = 4096;
+const SAMPLE_BYTES: usize = 256;
 
 pub struct Base {
     pub folder: PathBuf,
@@ -70,13 +71,17 @@ impl Base {
         let mut files =
             Vec::from_iter(entries.filter(|it| it.file_name().to_str().is_some_and(is_weights)));
         files.sort_by_key(|entry| entry.file_name());
-        let mut starts = Vec::new();
-        for entry in files {
-            // Loading names a file that cannot be read.
-            let _ = File::open(entry.path())
-                .and_then(|file| file.take(SAMPLED_BYTES).read_to_end(&mut starts));
+        let mut samples = Vec::new();
+        // Loading names a file that cannot be read.
+        for file in files.iter().flat_map(|entry| File::open(entry.path())) {
+            let spacing = file.metadata().map_or(0, |it| it.len()).div_ceil(SAMPLES);
+            for place in 0..SAMPLES {
+                let mut sample = [0; SAMPLE_BYTES];
+                let length = file.read_at(&mut sample, place * spacing).unwrap_or(0);
+                samples.extend(&sample[..length]);
+            }
         }
-        fingerprint(&[&starts])
+        fingerprint(&[&samples])
     }
 
     /// Adapters mean nothing on other weights.

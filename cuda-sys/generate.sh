@@ -33,7 +33,8 @@ generate driver cuda.h "
     cuStreamBeginCapture cuStreamEndCapture
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
     cuEventCreate cuEventDestroy cuEventRecord cuEventSynchronize cuEventElapsedTime
-    cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncSetAttribute cuLaunchKernel
+    cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncSetAttribute
+    cuLaunchKernel cuLaunchCooperativeKernel
     cuMemGetInfo cuMemAlloc cuMemFree cuMemAllocAsync cuMemFreeAsync cuMemHostRegister cuMemHostUnregister
     cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemcpyDtoDAsync cuMemsetD8Async cuPointerGetAttributes
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree

@@ -23,11 +23,12 @@ struct Loaded {
 #[derive(Clone, Debug)]
 pub struct Function(Arc<Found>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Found {
     module: Module,
     raw: Shared<cu::CUfunction>,
     name: Box<str>,
+    is_cooperative: bool,
 }
 
 impl Module {
@@ -60,7 +61,7 @@ impl Module {
         match unsafe { (api.cuModuleGetFunction)(&mut raw, self.0.raw.0, symbol.as_ptr()) } {
             cu::CUDA_SUCCESS => {
                 let (module, raw, name) = (self.clone(), Shared(raw), name.into());
-                Ok(Function(Arc::new(Found { module, raw, name })))
+                Ok(Function(Arc::new(Found { module, raw, name, is_cooperative: false })))
             }
             status => Err(api.error("cuModuleGetFunction", status, name)),
         }
@@ -108,6 +109,16 @@ impl Function {
             return Err(api.error("cuFuncSetAttribute", status, &detail));
         }
         Ok(())
+    }
+
+    /// The same kernel, launched so that all its blocks run at once and can wait for one another.
+    #[doc(hidden)]
+    pub fn cooperative(&self) -> Self {
+        Self(Arc::new(Found { is_cooperative: true, ..Found::clone(&self.0) }))
+    }
+
+    pub(crate) fn is_cooperative(&self) -> bool {
+        self.0.is_cooperative
     }
 
     pub(crate) fn context(&self) -> &Context {

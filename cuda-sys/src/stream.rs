@@ -151,7 +151,25 @@ impl Stream {
         let args = if args.is_empty() { null_mut() } else { args.as_ptr().cast_mut().cast() };
         // SAFETY: the caller's promise. The driver only reads through `args`.
         let status = unsafe {
-            (api.cuLaunchKernel)(kernel, gx, gy, gz, bx, by, bz, shared, stream, args, null_mut())
+            if function.is_cooperative() {
+                (api.cuLaunchCooperativeKernel)(
+                    kernel, gx, gy, gz, bx, by, bz, shared, stream, args,
+                )
+            } else {
+                (api.cuLaunchKernel)(
+                    kernel,
+                    gx,
+                    gy,
+                    gz,
+                    bx,
+                    by,
+                    bz,
+                    shared,
+                    stream,
+                    args,
+                    null_mut(),
+                )
+            }
         };
         if status != cu::CUDA_SUCCESS {
             let detail = format!("launching {} with {config:?}", function.name());

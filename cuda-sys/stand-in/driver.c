@@ -258,6 +258,11 @@ int cuLaunchKernel(Kernel kernel, unsigned gx, unsigned gy, unsigned gz, unsigne
     return OK;
 }
 
+int cuLaunchCooperativeKernel(Kernel kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                              unsigned bz, unsigned shared, Object *stream, void **arguments) {
+    return cuLaunchKernel(kernel, gx, gy, gz, bx, by, bz, shared, stream, arguments, NULL);
+}
+
 // Plain memory
 
 int cuMemGetInfo_v2(size_t *free, size_t *total) {

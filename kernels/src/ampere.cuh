@@ -1,5 +1,5 @@
-// The instructions of the narrow convolutions that C++ has no words for. Before sm_80 a copy is
-// made at once, and there is no TF32.
+// Instructions of Ampere and later cards that C++ has no words for. Before sm_80 a copy is made at
+// once, and the rest are not to be used.
 
 extern __shared__ __align__(16) f32 shared[];
 
@@ -52,8 +52,28 @@ DEVICE u32 to_tf32(f32 value) {
 // c[16, 8] += a[16, 8] · b[8, 8] across a warp. Lane 4g + q holds
 //   a[g, q], a[g + 8, q], a[g, q + 4], a[g + 8, q + 4];   b[q, g], b[q + 4, g];
 //   c[g, 2q], c[g, 2q + 1], c[g + 8, 2q], c[g + 8, 2q + 1].
-DEVICE void mma(f32 (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+// With `bf16` for `Factor`, each of those words of `a` and `b` is two terms.
+template <typename Factor = f32> DEVICE void mma(f32 (&c)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#define MMA(shape, types) \
+    asm("mma.sync.aligned." shape ".row.col.f32." types ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+    if constexpr (sizeof(Factor) == 4) {
+        MMA("m16n8k8", "tf32.tf32");
+    } else {
+        MMA("m16n8k16", "bf16.bf16");
+    }
+}
+
+// Returns the count before. Whoever acquires a later count sees all that this thread wrote or saw before.
+DEVICE u32 add_and_release(u32* counter, u32 amount) {
+    u32 before;
+    asm volatile("atom.add.release.gpu.global.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(amount) : "memory");
+    return before;
+}
+
+DEVICE u32 acquire(const u32* counter) {
+    u32 count;
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    return count;
 }

@@ -50,15 +50,21 @@ pub const SCAN: &str = concat!(include_str!("scan.cu"), include_str!("scan_rows.
 pub const SORT: &str = include_str!("sort.cu");
 /// A Conv1d with few channels, and its input's gradient.
 pub const NARROW_CONV: &str = concat!(
-    include_str!("narrow_conv_ptx.cuh"),
+    include_str!("ampere.cuh"),
     include_str!("narrow_conv.cuh"),
     include_str!("narrow_conv.cu")
 );
 /// The gradients of such a convolution's weight and bias.
 pub const NARROW_CONV_WEIGHT: &str = concat!(
-    include_str!("narrow_conv_ptx.cuh"),
+    include_str!("ampere.cuh"),
     include_str!("narrow_conv.cuh"),
     include_str!("narrow_conv_weight.cu")
+);
+/// A span of LSTM or GRU steps, with the weights in registers.
+pub const RECURRENCE: &str = concat!(
+    include_str!("ampere.cuh"),
+    include_str!("recurrence.cuh"),
+    include_str!("recurrence.cu")
 );
 /// Keeping a stream busy, for tests.
 pub const SPIN: &str = include_str!("spin.cu");

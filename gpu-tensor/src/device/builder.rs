@@ -41,6 +41,7 @@ pub struct DeviceBuilder {
     cudnn: bool,
     replay: bool,
     narrow_conv: NarrowConv,
+    on_chip: Option<bool>,
 }
 
 impl DeviceBuilder {
@@ -61,6 +62,7 @@ impl DeviceBuilder {
             cudnn: true,
             replay: true,
             narrow_conv: NarrowConv::Auto,
+            on_chip: None,
         }
     }
 
@@ -149,6 +151,12 @@ impl DeviceBuilder {
         Self { narrow_conv, ..self }
     }
 
+    /// Overrules the choice of whether recurrent weights that fit in registers are held there, to compare.
+    #[doc(hidden)]
+    pub fn recur_on_chip(self, on_chip: bool) -> Self {
+        Self { on_chip: Some(on_chip), ..self }
+    }
+
     /// Poisons fresh memory and surrounds each block with bytes that [`Device::check_guards`]
     /// verifies. It is slow, and meant for testing kernels.
     pub fn guard_bytes(self, guard_bytes: bool) -> Self {
@@ -212,6 +220,7 @@ impl DeviceBuilder {
             no_gpu,
             precision: self.precision,
             narrow_conv: self.narrow_conv,
+            on_chip: self.on_chip,
             workspace_bytes,
             max_graph_ops: self.max_graph_ops,
             graph_ops: AtomicUsize::new(0),

@@ -31,6 +31,7 @@ pub(crate) struct Shared {
     no_gpu: Option<Error>,
     precision: Precision,
     pub narrow_conv: NarrowConv,
+    pub on_chip: Option<bool>,
     workspace_bytes: usize,
     pub max_graph_ops: usize,
     /// Ops that are waiting for a backward pass.

@@ -12,7 +12,6 @@ mod image;
 mod index;
 mod interpolate;
 mod linear_loss;
-mod lstm;
 mod map;
 mod matmul;
 mod normalize;
@@ -21,6 +20,7 @@ mod pointwise;
 mod precision;
 mod random;
 mod rearrange;
+mod recurrence;
 mod reduce;
 mod row_norm;
 mod running;
@@ -44,9 +44,9 @@ pub mod fused {
         conv, conv_transpose, max_pool,
     };
     pub use super::linear_loss::linear_cross_entropy;
-    pub use super::lstm::{LstmWeights, lstm_span};
     pub use super::matmul::linear;
     pub use super::normalize::{Normalized, normalize, normalize_with};
+    pub use super::recurrence::{LstmWeights, gru_span, lstm_span};
     pub use super::row_norm::rms_norm;
     pub use super::softmax::cross_entropy;
 }

@@ -1,4 +1,4 @@
-//! A stretch of LSTM time steps as one op.
+//! A stretch of LSTM or GRU time steps as one op.
 
 use std::borrow::Cow;
 
@@ -9,12 +9,11 @@ use super::precision::{SavedFactor, factor_type};
 use crate::autograd::{Flow, Op, Saved};
 use crate::base::{DType, Error, Layout, Result, check_shape, ensure};
 use crate::engine::Output;
-use crate::primitives::lstm::{Span, SpanBackward, SpanForward};
+use crate::primitives::recurrence::{Cell, KEPT, Span, SpanBackward, SpanForward};
 use crate::tensor::{Tensor, launch};
 
-const NAME: &str = "lstm";
-
 /// The weights of one direction of one layer. Rows go by gate: input, forget, cell, output.
+/// A GRU has three gates in place of those four: reset, update, new.
 #[derive(Clone, Debug)]
 pub struct LstmWeights {
     /// `[4 * hidden, input]`
@@ -48,11 +47,34 @@ pub fn lstm_span(
     active: Option<&Tensor>,
     reverse: bool,
 ) -> Result<(Tensor, Tensor)> {
-    let LstmWeights { weight_ih, weight_hh, biases } = weights;
+    run(Cell::Lstm, [input, h, c], weights, active, reverse)
+}
+
+/// [`lstm_span`] for a GRU, whose state is `h` alone. Returns `h` after every step, and the final `h`,
+/// which in `bf16` is `f32`.
+#[track_caller]
+pub fn gru_span(
+    input: &Tensor,
+    h: &Tensor,
+    weights: &LstmWeights,
+    active: Option<&Tensor>,
+    reverse: bool,
+) -> Result<(Tensor, Tensor)> {
+    run(Cell::Gru, [input, h, h], weights, active, reverse)
+}
+
+#[track_caller]
+fn run(
+    cell: Cell,
+    [input, h, c]: [&Tensor; 3],
+    LstmWeights { weight_ih, weight_hh, biases }: &LstmWeights,
+    active: Option<&Tensor>,
+    reverse: bool,
+) -> Result<(Tensor, Tensor)> {
     let inputs: SmallVec<[&Tensor; 8]> =
         [input, h, c, weight_ih, weight_hh].into_iter().chain(biases.iter().flatten()).collect();
-    let op = Op::new(NAME, &inputs)?;
-    let span = Span { reverse, tf32: input.device().tf32(), ..check(&inputs, active)? };
+    let op = Op::new(name(cell), &inputs)?;
+    let span = check(cell, &inputs, active, reverse)?;
     let Span { steps, batch, hidden, dtype, .. } = span;
 
     let mut operands = SmallVec::<[Cow<'_, Tensor>; 8]>::new();
@@ -64,14 +86,15 @@ pub fn lstm_span(
             saved.push(SavedFactor::new(&op, index, &operands[index], read_as)?);
         }
     }
-    for (index, operand) in operands.iter_mut().enumerate().take(BIASES[0]) {
-        let wanted = if index == C0 { dtype.widened() } else { dtype };
+    for (index, operand) in operands.iter_mut().enumerate() {
+        let wanted = if index == C0 || BIASES.contains(&index) { dtype.widened() } else { dtype };
         if operand.dtype() != wanted {
             *operand = Cow::Owned(operand.read_as(wanted)?.contiguous()?);
         }
     }
     if biases.is_none() {
-        let zeros = Tensor::zeros(&[], dtype, input.device())?.expand(&[4 * hidden])?;
+        let zeros = Tensor::zeros(&[], dtype.widened(), input.device())?
+            .expand(&[cell.gates() * hidden])?;
         operands.extend([zeros.clone(), zeros].map(Cow::Owned));
     }
     operands.extend(active.map(Cow::Borrowed));
@@ -80,10 +103,10 @@ pub fn lstm_span(
         Output::contiguous(dtype, &[steps, batch, hidden]),
         Output::contiguous(dtype.widened(), &[batch, hidden]),
         Output::contiguous(dtype.widened(), &[steps - 1, batch, hidden]),
-        Output::contiguous(dtype, &[steps, batch, 4 * hidden]),
+        Output::contiguous(dtype, &[steps, batch, KEPT * hidden]),
     ];
     let reads: SmallVec<[&Tensor; 8]> = operands.iter().map(|operand| &**operand).collect();
-    let [mut hs, c_last, c_inner, gates] = launch(NAME, SpanForward(span), &reads, outputs)?;
+    let [mut hs, c_last, c_inner, gates] = launch(name(cell), SpanForward(span), &reads, outputs)?;
 
     if input.rank() == 2 {
         hs.layout = hs.layout.select(0, 0);
@@ -111,25 +134,34 @@ fn by_step(tensor: &Tensor) -> Tensor {
     tensor.with_layout(if layout.rank() == 2 { layout.unsqueeze(0) } else { layout.clone() })
 }
 
-fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
+fn name(cell: Cell) -> &'static str {
+    match cell {
+        Cell::Lstm => "lstm",
+        Cell::Gru => "gru",
+    }
+}
+
+#[track_caller]
+fn check(cell: Cell, inputs: &[&Tensor], active: Option<&Tensor>, reverse: bool) -> Result<Span> {
+    let op = name(cell);
     let (&[.., batch, features], &[_, hidden], 2..=3) =
         (inputs[X].shape(), inputs[WEIGHT_HH].shape(), inputs[X].rank())
     else {
         let (input, weight) = (inputs[X].shape(), inputs[WEIGHT_HH].shape());
         return Err(Error::invalid(
-            NAME,
+            op,
             format!("the input {input:?} must have 2 or 3 axes, and weight_hh {weight:?} 2"),
         ));
     };
     let steps = if inputs[X].rank() == 3 { inputs[X].shape()[0] } else { 1 };
     ensure!(
         steps > 0 && features > 0 && hidden > 0,
-        NAME,
+        op,
         "it needs at least one step, one feature and one hidden unit"
     );
-    inputs[X].expect_floats(NAME)?;
-    check_shape(NAME, &[steps, batch, 4 * hidden])?;
-    let (dtype, gates) = (inputs[X].dtype().widened(), 4 * hidden);
+    inputs[X].expect_floats(op)?;
+    check_shape(op, &[steps, batch, cell.products() * hidden])?;
+    let (dtype, gates) = (inputs[X].dtype().widened(), cell.gates() * hidden);
     let expected: [(&str, &[usize]); 6] = [
         ("h", &[batch, hidden]),
         ("c", &[batch, hidden]),
@@ -142,17 +174,28 @@ fn check(inputs: &[&Tensor], active: Option<&Tensor>) -> Result<Span> {
         let fits = given.shape() == shape && given.dtype().widened() == dtype;
         ensure!(
             fits,
-            NAME,
+            op,
             "for the input {:?}, {name} must be {dtype} {shape:?}, not {given:?}",
             inputs[X].shape()
         );
     }
     if let Some(active) = active {
         let fits = active.shape() == [steps, batch] && active.dtype() == DType::Bool;
-        ensure!(fits, NAME, "active must be bool [{steps}, {batch}], not {active:?}");
+        ensure!(fits, op, "active must be bool [{steps}, {batch}], not {active:?}");
     }
     let dtype = factor_type(&[inputs[X], inputs[WEIGHT_HH]]);
-    Ok(Span { steps, batch, hidden, dtype, masked: active.is_some(), reverse: false, tf32: false })
+    let (device, masked) = (inputs[X].device(), active.is_some());
+    Ok(Span {
+        cell,
+        steps,
+        batch,
+        hidden,
+        dtype,
+        masked,
+        reverse,
+        tf32: device.tf32(),
+        on_chip: device.0.on_chip,
+    })
 }
 
 /// What the backward pass of a span reads.
@@ -160,39 +203,45 @@ struct SavedSpan {
     span: Span,
     inputs: Vec<SavedFactor>,
     hs: Option<Saved>,
-    /// The activated gates, `c` after every step but the last, and `c` after the last.
+    /// The gates, `c` after every step but the last, and `c` after the last.
     insides: [Saved; 3],
     active: Option<Saved>,
 }
 
 impl SavedSpan {
     fn backward(&self, flow: &mut Flow<'_>) -> Result<()> {
-        let span @ Span { steps, batch, hidden, dtype, masked, .. } = self.span;
+        let span @ Span { cell, steps, batch, hidden, dtype, .. } = self.span;
         let [gates, c_inner, c_last] = &self.insides;
         let (gates, c_inner, c_last) =
             (flow.saved(gates)?, flow.saved(c_inner)?, flow.saved(c_last)?);
         let weight_hh = flow.saved(&self.inputs[WEIGHT_HH].saved)?;
         let weight_hh = weight_hh.read_as(dtype)?;
         let c0 = flow.saved(&self.inputs[C0].saved)?.into_dtype(dtype.widened())?;
-        let zeros = |shape: &[usize]| Tensor::zeros(&[], dtype, weight_hh.device())?.expand(shape);
-        let d_hs = flow
-            .gradient_of(0)
-            .map_or_else(|| zeros(&[steps, batch, hidden]), |d_hs| Ok(by_step(&d_hs)))?;
-        let d_c_last = flow.gradient_of(1).map_or_else(|| zeros(&[batch, hidden]), Ok)?;
+        let zeros =
+            |dtype, shape: &[usize]| Tensor::zeros(&[], dtype, weight_hh.device())?.expand(shape);
+        let d_hs = flow.gradient_of(0).map_or_else(
+            || zeros(dtype, &[steps, batch, hidden]),
+            |d_hs| by_step(&d_hs).into_dtype(dtype),
+        )?;
+        let d_c_last = flow.gradient_of(1).map_or_else(
+            || zeros(dtype.widened(), &[batch, hidden]),
+            |it| it.into_dtype(dtype.widened()),
+        )?;
         let active = self.active.as_ref().map(|active| flow.saved(active)).transpose()?;
         let mut reads = SmallVec::<[&Tensor; 8]>::from_slice(&[
             &gates, &c_inner, &c_last, &c0, &weight_hh, &d_hs, &d_c_last,
         ]);
         reads.extend(&active);
-        let carried_rows = if steps > 1 || masked { batch } else { 0 };
         let outputs = [
-            Output::contiguous(dtype, &[steps, batch, 4 * hidden]),
+            Output::contiguous(dtype, &[steps, batch, cell.products() * hidden]),
             Output::contiguous(dtype.widened(), &[batch, hidden]),
-            Output::contiguous(dtype.widened(), &[carried_rows, hidden]),
+            Output::contiguous(dtype.widened(), &[batch, hidden]),
         ];
-        let [d_gates, d_c0, d_carried] = launch(NAME, SpanBackward(span), &reads, outputs)?;
+        let [d_products, d_c0, d_h0] = launch(name(cell), SpanBackward(span), &reads, outputs)?;
         drop(reads);
         drop((c0, d_hs, d_c_last));
+        flow.add(C0, d_c0)?;
+        flow.add(H0, d_h0)?;
 
         // Some steps of a contiguous sequence, as one matrix.
         let rows = |sequence: &Tensor, start: usize, len: usize| {
@@ -200,52 +249,52 @@ impl SavedSpan {
             let offset = sequence.layout.offset + start * batch * columns;
             sequence.with_layout(Layout { offset, ..Layout::contiguous(&[len * batch, columns]) })
         };
-        let (first, all) = (rows(&d_gates, span.time(0), 1), rows(&d_gates, 0, steps));
+        let [d_of_x, d_of_h] = [0, cell.products() - cell.gates()].map(|first| {
+            let all =
+                rows(&d_products, 0, steps).layout.narrow(1, first * hidden, cell.gates() * hidden);
+            d_products.with_layout(all)
+        });
+        let transposed = |all: &Tensor, start: usize, len: usize| {
+            all.with_layout(all.layout.narrow(0, start * batch, len * batch).transpose(0, 1))
+        };
         // Several steps are a batch already.
         flow.may_batch &= steps == 1;
-        flow.add(C0, d_c0)?;
-        if masked {
-            flow.add(H0, d_carried)?;
-        }
-        flow.add_product(H0, &first, &weight_hh)?;
         if flow.wants(WEIGHT_HH) {
-            flow.add_product(WEIGHT_HH, &first.t()?, &flow.saved(&self.inputs[H0].saved)?)?;
+            let h0 = flow.saved(&self.inputs[H0].saved)?;
+            flow.add_product(WEIGHT_HH, &transposed(&d_of_h, span.time(0), 1), &h0)?;
             if let Some(hs) = &self.hs {
                 let (later, earlier) = if span.reverse { (0, 1) } else { (1, 0) };
-                flow.add_product(
-                    WEIGHT_HH,
-                    &rows(&d_gates, later, steps - 1).t()?,
-                    &rows(&flow.saved(hs)?, earlier, steps - 1),
-                )?;
+                let hs = rows(&flow.saved(hs)?, earlier, steps - 1);
+                flow.add_product(WEIGHT_HH, &transposed(&d_of_h, later, steps - 1), &hs)?;
             }
         }
         if flow.wants(WEIGHT_IH) {
-            flow.add_product(
-                WEIGHT_IH,
-                &all.t()?,
-                &rows(&flow.saved(&self.inputs[X].saved)?, 0, steps),
-            )?;
+            let x = rows(&flow.saved(&self.inputs[X].saved)?, 0, steps);
+            flow.add_product(WEIGHT_IH, &transposed(&d_of_x, 0, steps), &x)?;
         }
         if flow.wants(X) {
-            flow.add_product(X, &all, &flow.saved(&self.inputs[WEIGHT_IH].saved)?)?;
+            flow.add_product(X, &d_of_x, &flow.saved(&self.inputs[WEIGHT_IH].saved)?)?;
         }
-        flow.add_rows(&BIASES, &all)
+        if cell.merges() {
+            return flow.add_rows(&BIASES, &d_of_x);
+        }
+        flow.add_rows(&BIASES[..1], &d_of_x)?;
+        flow.add_rows(&BIASES[1..], &d_of_h)
     }
 
     fn by_composing(&self, flow: &mut Flow<'_>) -> Result<()> {
         let active = self.active.as_ref().map(|active| flow.saved(active)).transpose()?;
         flow.add_by_composing(&self.inputs, |inputs| {
-            let Span { steps, batch, hidden, .. } = self.span;
+            let Span { cell, steps, batch, hidden, .. } = self.span;
             let projected = linear(&inputs[X], &inputs[WEIGHT_IH], inputs.get(BIASES[0]))?
-                .reshape(&[steps, batch, 4 * hidden])?;
+                .reshape(&[steps, batch, cell.gates() * hidden])?;
             let (mut h, mut c, mut hs) = (inputs[H0].clone(), inputs[C0].widened()?, Vec::new());
             for time in (0..steps).map(|step| self.span.time(step) as isize) {
-                let gates = (projected.select(0, time)?
-                    + linear(&h, &inputs[WEIGHT_HH], inputs.get(BIASES[1])))?
-                .chunk(4, 1)?;
-                let mut next_c =
-                    ((gates[1].sigmoid()? * &c)? + gates[0].sigmoid()? * gates[2].tanh())?;
-                let mut next_h = (gates[3].sigmoid()? * next_c.tanh())?;
+                let of_x = projected.select(0, time)?.chunk(cell.gates(), 1)?;
+                let of_h = linear(&h, &inputs[WEIGHT_HH], inputs.get(BIASES[1]))?
+                    .chunk(cell.gates(), 1)?;
+                let operands = Vec::from_iter(of_x.iter().chain(&of_h).chain([&c]));
+                let [mut next_h, mut next_c] = cell.plain_step().apply(&operands, &[])?;
                 if let Some(active) = &active {
                     let active = active.select(0, time)?.unsqueeze(1)?;
                     (next_h, next_c) = (active.if_else(next_h, h)?, active.if_else(next_c, c)?);

@@ -14,5 +14,6 @@ mod errors;
 mod large;
 mod overflow;
 mod random;
+mod recurrence;
 mod runner;
 mod table;

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::arguments::IndexType;
 use crate::backend::Fold;
-use crate::backend::program::{Code, Instruction, Operation};
+use crate::backend::program::{Code, Instruction, Operation, Program};
 use crate::base::{DType, Scalar};
 
 /// How a thread's elements of an operand lie: see the kernels' `group.cuh`.
@@ -143,7 +143,7 @@ impl Generated<'_> {
         }
         writeln!(f, "#pragma unroll\n    for (int e = 0; e < GROUP; e++) {{")?;
         for (register, &instruction) in instructions.iter().enumerate() {
-            let (name, value) = (c_type(instruction.dtype), self.expression(register, instruction));
+            let (name, value) = (c_type(instruction.dtype), expression(self.code, register));
             writeln!(f, "        const {name} r{register} = {value};")?;
         }
         for (output, result) in results.iter().enumerate() {
@@ -156,28 +156,46 @@ impl Generated<'_> {
         }
         writeln!(f, "}}")
     }
+}
 
-    fn expression(&self, register: usize, Instruction { operation, dtype }: Instruction) -> String {
-        let name = c_type(dtype);
-        match operation {
-            Operation::Load(_) | Operation::Position(_) => format!("in{register}[e]"),
-            Operation::Scalar(index) => format!("from_bits<{name}>(scalars[{index}])"),
-            Operation::Literal(bits) => format!("from_bits<{name}>({bits:#x}ull)"),
-            Operation::Cast(a) if dtype == DType::Bool => format!("r{a} != 0"),
-            Operation::Cast(a) if self.code.dtype(a).is_float() && !dtype.is_float() => {
-                format!("op::saturate<{name}>(r{a})")
-            }
-            Operation::Cast(a) => format!("({name})r{a}"),
-            Operation::Unary(op, a) => format!("op::{op:?}(r{a})").to_lowercase(),
-            Operation::Binary(op, a, b) => format!("op::{op:?}(r{a}, r{b})").to_lowercase(),
-            Operation::Select(condition, a, b) => format!("r{condition} != 0 ? r{a} : r{b}"),
-            Operation::Uniform { position, seed, draw, lane } => {
-                format!(
-                    "uniform<{name}>(philox(r{position}, r{seed}, whole_draw(r{draw}, scalars[SCALARS - 1]), {lane}))"
-                )
-            }
+fn expression(code: &Code, register: usize) -> String {
+    let Instruction { operation, dtype } = code.instructions[register];
+    let name = c_type(dtype);
+    match operation {
+        Operation::Load(_) | Operation::Position(_) => format!("in{register}[e]"),
+        Operation::Scalar(index) => format!("from_bits<{name}>(scalars[{index}])"),
+        Operation::Literal(bits) => format!("from_bits<{name}>({bits:#x}ull)"),
+        Operation::Cast(a) if dtype == DType::Bool => format!("r{a} != 0"),
+        Operation::Cast(a) if code.dtype(a).is_float() && !dtype.is_float() => {
+            format!("op::saturate<{name}>(r{a})")
+        }
+        Operation::Cast(a) => format!("({name})r{a}"),
+        Operation::Unary(op, a) => format!("op::{op:?}(r{a})").to_lowercase(),
+        Operation::Binary(op, a, b) => format!("op::{op:?}(r{a}, r{b})").to_lowercase(),
+        Operation::Select(condition, a, b) => format!("r{condition} != 0 ? r{a} : r{b}"),
+        Operation::Uniform { position, seed, draw, lane } => {
+            format!(
+                "uniform<{name}>(philox(r{position}, r{seed}, whole_draw(r{draw}, scalars[SCALARS - 1]), {lane}))"
+            )
         }
     }
+}
+
+/// A program that draws nothing, as `formula(const f32* in, f32* out)` for a written kernel to call.
+pub(crate) fn device_function(Program { code, scalars }: &Program) -> String {
+    let scalars: String = scalars.iter().map(|bits| format!("{bits:#x}ull, ")).collect();
+    let mut lines = vec![format!("const u64 scalars[] = {{{scalars}0}};")];
+    for (register, instruction) in code.instructions.iter().enumerate() {
+        let value = match instruction.operation {
+            Operation::Load(input) => format!("in[{input}]"),
+            _ => expression(code, register),
+        };
+        lines.push(format!("const {} r{register} = {value};", c_type(instruction.dtype)));
+    }
+    lines.extend(
+        code.results.iter().enumerate().map(|(at, result)| format!("out[{at}] = r{result};")),
+    );
+    format!("DEVICE void formula(const f32* in, f32* out) {{\n{}\n}}\n", lines.join("\n"))
 }
 
 impl Display for Generated<'_> {

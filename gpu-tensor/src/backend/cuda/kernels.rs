@@ -27,7 +27,10 @@ pub(crate) struct Written {
     dtype: DType,
     index: IndexType,
     constants: SmallVec<[(&'static str, usize); 4]>,
+    /// Generated source that the family calls.
+    functions: &'static str,
     shared_bytes: u32,
+    is_cooperative: bool,
     /// Whether it uses instructions that later architectures lack.
     pub(super) is_exclusive: bool,
 }
@@ -36,7 +39,17 @@ impl Written {
     /// `dtype` is the family's `T`.
     pub fn new(family: &'static str, entry: &'static str, dtype: DType) -> Self {
         let (index, constants) = (IndexType::U64, SmallVec::new());
-        Self { family, entry, dtype, index, constants, shared_bytes: 0, is_exclusive: false }
+        Self {
+            family,
+            entry,
+            dtype,
+            index,
+            constants,
+            functions: "",
+            shared_bytes: 0,
+            is_cooperative: false,
+            is_exclusive: false,
+        }
     }
 
     pub fn index(self, index: IndexType) -> Self {
@@ -46,6 +59,16 @@ impl Written {
     pub fn constant(mut self, name: &'static str, value: usize) -> Self {
         self.constants.push((name, value));
         self
+    }
+
+    /// Puts source before the family, such as a [`device_function`](super::device_function).
+    pub fn calling(self, functions: &'static str) -> Self {
+        Self { functions, ..self }
+    }
+
+    /// Its blocks wait for one another, so they must all run at once.
+    pub fn cooperative(self) -> Self {
+        Self { is_cooperative: true, ..self }
     }
 
     /// The dynamic shared memory of its launches, if that may be over the usual 48 KiB. It must
@@ -72,7 +95,13 @@ impl Written {
     }
 
     fn key(&self) -> impl Hash + Eq {
-        (self.family.as_ptr(), self.entry, self.dtype, self.index, &self.constants)
+        (
+            [self.family, self.functions].map(str::as_ptr),
+            self.entry,
+            self.dtype,
+            self.index,
+            &self.constants,
+        )
     }
 
     /// Its whole source, if its `Arguments` are `A`.
@@ -81,7 +110,8 @@ impl Written {
         let constant = |(name, value): &(&str, usize)| format!("constexpr int {name} = {value};\n");
         let constants: String = self.constants.iter().map(constant).collect();
         let types = format!("typedef {dtype} T;\ntypedef {index} Index;\n");
-        [gpu_kernels::PRELUDE, &types, &constants, self.family, &size_check::<A>()].concat()
+        [gpu_kernels::PRELUDE, &types, &constants, self.functions, self.family, &size_check::<A>()]
+            .concat()
     }
 }
 
@@ -152,7 +182,10 @@ impl Kernels {
             if kernel.shared_bytes > 0 {
                 function.allow_shared_bytes(kernel.shared_bytes)?;
             }
-            Ok((kernel.clone(), function))
+            Ok((
+                kernel.clone(),
+                if kernel.is_cooperative { function.cooperative() } else { function },
+            ))
         })
     }
 

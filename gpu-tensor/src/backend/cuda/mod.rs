@@ -24,6 +24,7 @@ use super::{
 use crate::base::{DType, Layout, Result};
 use arguments::Packed;
 pub(crate) use arguments::{Divisor, IndexType, Reporter, Rows};
+pub(crate) use codegen::device_function;
 use cudnn::Cudnn;
 use kernels::Kernels;
 pub(crate) use kernels::Written;
@@ -55,6 +56,8 @@ pub(crate) struct Cuda {
     cudnn: Cudnn,
     /// A `Fault`, as the kernels' prelude has it: three words.
     fault: DeviceBuffer,
+    /// Zeros, 128 bytes for each multiprocessor, on which the blocks of a kernel wait for one another.
+    pub counters: DeviceBuffer,
     pub workspace: u64,
     /// There is one if the device has a host budget.
     link: Option<Link>,
@@ -64,6 +67,7 @@ impl Cuda {
     /// Each library is loaded when it is first needed.
     pub fn new(ordinal: usize, replay: bool) -> Result<Self> {
         let context = Context::new(ordinal)?;
+        let counter_bytes = 128 * context.multiprocessors() as usize;
         let cuda = Self {
             architecture: context.architecture(),
             queue: Queue::new(&context, replay)?,
@@ -71,10 +75,13 @@ impl Cuda {
             blas: Blas::default(),
             cudnn: Cudnn::NotLoaded,
             fault: DeviceBuffer::new(&context, size_of::<[i64; 3]>())?,
+            counters: DeviceBuffer::new(&context, counter_bytes)?,
             workspace: 0,
             link: None,
         };
         cuda.clear_fault()?;
+        // SAFETY: the buffer is this long.
+        unsafe { cuda.stream().fill(cuda.counters.address(), 0, counter_bytes) }?;
         Ok(cuda)
     }
 

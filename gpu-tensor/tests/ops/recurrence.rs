@@ -1,0 +1,106 @@
+//! Spans of LSTM and GRU steps at the sizes that cut their kernel up differently.
+
+use gpu_tensor::fused::{LstmWeights, gru_span, lstm_span};
+use gpu_tensor::{Backward, DType, Device, DeviceBuilder, Precision, Result, Tensor};
+
+/// Steps, batch, hidden units, and whether it is masked and reversed. Among them are batches of one row
+/// and of several launches, widths that fill no block, and widths that fit in only some precisions.
+const SHAPES: [([usize; 3], bool); 9] = [
+    ([1, 1, 1], false),
+    ([5, 45, 37], true),
+    ([9, 3, 160], true),
+    ([1, 200, 512], false),
+    ([4, 200, 512], false),
+    ([3, 531, 500], true),
+    ([32, 256, 256], false),
+    ([2, 5000, 30], false),
+    ([3, 70, 750], true),
+];
+
+/// Both results, and then every gradient.
+fn results(
+    device: &Device,
+    gates: usize,
+    ([steps, batch, hidden], is_odd): ([usize; 3], bool),
+) -> Result<Vec<Vec<f32>>> {
+    let host = Device::cpu().seed(1).open()?;
+    let draw = |shape: &[usize], scale: f64| {
+        (Tensor::randn(shape, DType::F32, &host)? * scale)?.to_device(device)
+    };
+    let rows = gates * hidden;
+    let shapes: [&[usize]; 7] = [
+        &[steps, batch, 5],
+        &[batch, hidden],
+        &[batch, hidden],
+        &[rows, 5],
+        &[rows, hidden],
+        &[rows],
+        &[rows],
+    ];
+    let scale =
+        |shape: &[usize]| if shape == [rows, hidden] { (hidden as f64).powf(-0.5) } else { 0.5 };
+    let inputs = shapes
+        .into_iter()
+        .map(|shape| draw(shape, scale(shape))?.with_grad())
+        .collect::<Result<Vec<_>>>()?;
+    let [x, h, c, weight_ih, weight_hh, bias_ih, bias_hh] = inputs.clone().try_into().unwrap();
+    let weights =
+        LstmWeights { weight_ih, weight_hh, biases: (!is_odd).then_some([bias_ih, bias_hh]) };
+    let active = is_odd.then(|| draw(&[batch, steps], 1.0)?.lt(0.5)?.t()).transpose()?;
+    let (hs, last) = match gates {
+        3 => gru_span(&x, &h, &weights, active.as_ref(), is_odd),
+        _ => lstm_span(&x, (&h, &c), &weights, active.as_ref(), is_odd),
+    }?;
+    let seed = draw(&[hidden, batch, steps], 1.0)?.to_dtype(hs.dtype())?.transpose(0, 2)?;
+    let gradients =
+        Backward::seeded(&hs, seed).and(&last, Some(draw(&[batch, hidden], 1.0)?)).run()?;
+    let all =
+        [&hs, &last].into_iter().chain(inputs.iter().filter_map(|input| gradients.get(input)));
+    let values = all.map(|tensor| tensor.to_dtype(DType::F32)?.to_vec()).collect();
+    device.check_guards().and(values)
+}
+
+fn relative_error(ours: &[f32], right: &[f32]) -> f64 {
+    let norm = |values: &mut dyn Iterator<Item = f32>| {
+        values.map(|it| f64::from(it).powi(2)).sum::<f64>().sqrt()
+    };
+    norm(&mut ours.iter().zip(right).map(|(a, b)| a - b)) / norm(&mut right.iter().copied())
+}
+
+fn assert_right(builder: &DeviceBuilder, shapes: &[([usize; 3], bool)]) -> Result<()> {
+    let cpu = Device::cpu().guard_bytes(true).open()?;
+    for (precision, tolerance) in
+        [(Precision::F32, 1e-5), (Precision::Tf32, 3e-3), (Precision::Bf16, 3e-2)]
+    {
+        let device = builder.clone().guard_bytes(true).precision(precision).open()?;
+        for (gates, &shape) in
+            [3, 4].into_iter().flat_map(|gates| shapes.iter().map(move |shape| (gates, shape)))
+        {
+            let (ours, case) =
+                (results(&device, gates, shape)?, format!("{precision}, {gates} gates, {shape:?}"));
+            for (index, (ours, right)) in ours.iter().zip(results(&cpu, gates, shape)?).enumerate()
+            {
+                let error = relative_error(ours, &right);
+                assert!(error < tolerance, "{case}: result {index} is off by {error}");
+            }
+            // The later runs go as graphs.
+            for _ in 0..2 {
+                assert!(ours == results(&device, gates, shape)?, "{case} does not repeat");
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn spans_in_lower_precisions_stay_near_f32() -> Result<()> {
+    assert_right(&Device::cpu(), &SHAPES[..3])
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn spans_on_a_gpu_match_the_cpu_and_repeat_on_either_path() -> Result<()> {
+    [true, false]
+        .into_iter()
+        .try_for_each(|on_chip| assert_right(&Device::cuda(0).recur_on_chip(on_chip), &SHAPES))
+}

@@ -11,11 +11,14 @@ use crate::base::{DType, Result, Scalar, check_shape, ensure, scope};
 use crate::device::{Device, Generator, GeneratorState};
 use crate::engine::Output;
 use crate::formula::{Formula, formula};
-use crate::primitives::sample::Sample;
+use crate::primitives::sample::{Sample, units};
 use crate::tensor::{Tensor, launch};
 
 /// `multinomial` takes 16 bytes for each weight, so it takes as many rows at a time as have this many.
 const SAMPLED_AT_ONCE: usize = 1 << 21;
+/// Up to this many columns times samples, each sample reads its whole row, in one launch. Past it, the three more
+/// launches that make running totals are quicker.
+const READ_FOR_EACH_SAMPLE: usize = 512;
 
 pub(super) static UNIFORM: LazyLock<Formula> =
     LazyLock::new(|| Formula::new(|f| vec![f.uniforms()[0]]));
@@ -119,16 +122,23 @@ impl Generator {
         shape.push(samples);
         check_shape(name, &shape)?;
 
-        let (weights, step) =
-            (weights.reshape(&[rows, columns])?, (SAMPLED_AT_ONCE / columns).max(1));
+        let weights = weights.reshape(&[rows, columns])?;
         weights.device().attempt(|| {
             let GeneratorState { seed, draws: draw } = self.draw();
-            let parts = (0..rows.max(1)).step_by(step).map(|first_row| {
-                let totals =
-                    running_shares(&weights.narrow(0, first_row, step.min(rows - first_row))?)?;
-                let output = Output::contiguous(DType::I64, &[totals.shape()[0], samples]);
-                launch(name, Sample { seed, draw, first_row }, &[&*totals.in_rows()?], [output])
+            let sample = |first_row, input: Tensor| {
+                let output = Output::contiguous(DType::I64, &[input.shape()[0], samples]);
+                launch(name, Sample { seed, draw, first_row }, &[&*input.in_rows()?], [output])
                     .map(|[drawn]| drawn)
+            };
+            if columns.saturating_mul(samples) <= READ_FOR_EACH_SAMPLE {
+                return sample(0, weights.widened()?)?.into_shape(&shape);
+            }
+            let step = (SAMPLED_AT_ONCE / columns).max(1);
+            let parts = (0..rows.max(1)).step_by(step).map(|first_row| {
+                sample(
+                    first_row,
+                    running_shares(&weights.narrow(0, first_row, step.min(rows - first_row))?)?,
+                )
             });
             Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?.into_shape(&shape)
         })
@@ -140,8 +150,7 @@ impl Generator {
 fn running_shares(weights: &Tensor) -> Result<Tensor> {
     let checked = formula!(|w| (w.ge(0.0) * (w * 0.0).eq(0.0)).if_else(w, f64::NAN));
     let largest = checked.map("multinomial", &[weights], &[])?.max(KeepDim(1))?.widened()?;
-    let units = 2f64.powi(62 - weights.shape()[1].next_power_of_two().ilog2() as i32);
-    ((weights / largest)? * units)?.to_dtype(DType::I64)?.cumsum(1)
+    ((weights / largest)? * units(weights.shape()[1]))?.to_dtype(DType::I64)?.cumsum(1)
 }
 
 impl Tensor {

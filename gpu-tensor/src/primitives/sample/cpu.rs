@@ -1,7 +1,11 @@
-use super::Sample;
-use crate::backend::cpu::{Cpu, elements};
+use std::borrow::Cow;
+use std::ops::Div;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::{Sample, units};
+use crate::backend::cpu::{Cpu, Number};
 use crate::backend::philox;
-use crate::base::Result;
+use crate::base::{DType, Result};
 use crate::primitives::Launch;
 
 /// The cost of a column, as the workers count it.
@@ -9,15 +13,40 @@ const COST: usize = 8;
 /// The bisections that go side by side, so that their waits for memory overlap.
 const SEARCHES: usize = 16;
 
-pub(super) fn run(
+pub(super) fn run(cpu: &mut Cpu, sample: &Sample, launch: &Launch<'_>) -> Result<()> {
+    match launch.inputs[0].dtype {
+        DType::F32 => draw_rows(cpu, sample, launch, |row: &[f32]| totals_of(row).into()),
+        DType::F64 => draw_rows(cpu, sample, launch, |row: &[f64]| totals_of(row).into()),
+        _ => draw_rows(cpu, sample, launch, |totals: &[i64]| totals.into()),
+    }
+    Ok(())
+}
+
+fn totals_of<T: Copy + Into<f64> + Div<Output = T> + PartialOrd>(weights: &[T]) -> Vec<i64> {
+    let are_valid = weights.iter().all(|&weight| (0.0..f64::INFINITY).contains(&weight.into()));
+    let largest = weights.iter().fold(weights[0], |most, &it| if it > most { it } else { most });
+    let (scale, mut total) = (if are_valid { units(weights.len()) } else { 0.0 }, 0);
+    Vec::from_iter(weights.iter().map(|&weight| {
+        total += ((weight / largest).into() * scale) as i64;
+        total
+    }))
+}
+
+fn draw_rows<T: Number>(
     cpu: &mut Cpu,
     &Sample { seed, draw, first_row }: &Sample,
     launch: &Launch<'_>,
-) -> Result<()> {
-    let [totals, output] = launch.pair();
-    let (columns, samples) = (totals.shape()[1], output.shape()[1]);
-    cpu.for_each_row([totals, output], COST, |row, totals: &[i64], output: &mut [i64]| {
+    totals_of: fn(&[T]) -> Cow<'_, [i64]>,
+) {
+    let [input, output] = launch.pair();
+    let (columns, samples) = (input.shape()[1], output.shape()[1]);
+    let first_fault = AtomicUsize::new(usize::MAX);
+    cpu.for_each_row([input, output], COST, |row, input: &[T], output: &mut [i64]| {
+        let totals = &*totals_of(input);
         let whole = totals[columns - 1];
+        if whole == 0 {
+            first_fault.fetch_min(first_row + row, Ordering::Relaxed);
+        }
         for (first, found) in
             ((first_row + row) * samples..).step_by(SEARCHES).zip(output.chunks_mut(SEARCHES))
         {
@@ -36,9 +65,6 @@ pub(super) fn run(
             }
         }
     });
-    let mut wholes = elements::<i64>(totals).chunks(columns).map(|row| row[columns - 1]);
-    cpu.check(launch.check, columns, || {
-        wholes.position(|whole| whole == 0).map(|row| (first_row + row) as i64)
-    });
-    Ok(())
+    let first_fault = Some(first_fault.into_inner()).filter(|&row| row < usize::MAX);
+    cpu.check(launch.check, columns, || first_fault.map(|row| row as i64));
 }

@@ -96,7 +96,9 @@ pub struct Advice {
     /// A near-largest batch for the memory as it is, if there is one.
     pub batch: Option<usize>,
     /// A host budget with which the batch fits the memory as it is, if there is one.
-    pub spilling: Option<Fit>,
+    pub host_budget: Option<ByteSize>,
+    /// With that. A whole [`Fit`] would make every [`Error`](crate::Error) too large for clippy.
+    host_slowdown: f64,
 }
 
 impl<'a> Planner<'a> {
@@ -185,10 +187,13 @@ impl<'a> Planner<'a> {
     /// A budget, a smaller batch and a host budget, each of which gets past running out of memory at `limit`.
     pub fn advice(&self, limit: ByteSize) -> Result<Advice> {
         let batch = self.largest_batch(limit, self.batch.saturating_sub(1))?;
+        let (smallest, spilling) = (self.smallest_budget()?, self.fit_with_host(limit)?);
+        let host_slowdown = spilling.map_or(1.0, |fit| fit.slowdown);
         Ok(Advice {
-            smallest: self.smallest_budget()?,
+            smallest,
             batch,
-            spilling: self.fit_with_host(limit)?,
+            host_budget: spilling.map(|fit| fit.host_budget),
+            host_slowdown,
         })
     }
 
@@ -236,7 +241,8 @@ impl fmt::Display for Advice {
             Some(batch) => write!(f, "; so does a batch of {batch} in the memory that there is"),
             None => write!(f, "; no smaller batch fits in the memory that there is"),
         }?;
-        self.spilling.map_or(Ok(()), |Fit { host_budget, slowdown, .. }| {
+        let slowdown = self.host_slowdown;
+        self.host_budget.map_or(Ok(()), |host_budget| {
             write!(f, "; with a host budget of {host_budget} it fits as it is, and takes {slowdown:.2} times as long")
         })
     }

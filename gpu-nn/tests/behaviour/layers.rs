@@ -224,7 +224,7 @@ fn inputs_that_do_not_fit_are_refused() -> Result<()> {
     assert_refused(gru.forward_padded(&sequence, &[1, 6, 1, 1], None), "a length is 6");
     assert_refused(lstm(&sequence, None, None, &[], RecurrentOptions::new()), "sets of weights");
     let weights = RecurrentWeights { weight_ih: x(&[2, 3]), weight_hh: x(&[2, 2]), biases: None };
-    assert_refused(gru_cell(&x(&[4, 3]), None, &weights), "3 rows");
+    assert_refused(gru_cell(&x(&[4, 3]), None, &weights), "weight_ih must be f32 [6, 3]");
 
     let labels = Tensor::zeros(&[4], DType::I64, &device)?;
     assert_refused(mse_loss(&x(&[4, 1]), &x(&[4])), "[4, 1], but the target is [4]");

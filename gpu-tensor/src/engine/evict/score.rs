@@ -60,11 +60,14 @@ impl Engine {
         cost + unseen as f64 + later.map(component_cost).sum::<f64>()
     }
 
-    /// Whether no recipe reads it, and its own must run again for the sake of another output.
+    /// Whether no recipe reads it, and its own must run again for the sake of another output. A first
+    /// output is the op's result, which the forward pass will read sooner than that.
     pub(super) fn is_rebuilt_anyway(&self, id: ValueId) -> bool {
         let is_awaited = |other| self.values[other].usage.node.is_some();
+        let Some(recipe) = self.recipe_of(id) else { return false };
         self.values[id].readers.is_empty()
-            && self.recipe_of(id).is_some_and(|recipe| recipe.outputs().any(is_awaited))
+            && recipe.results[0].value != Some(id)
+            && recipe.outputs().any(is_awaited)
     }
 
     /// The values whose recipes read this one, roughly the latest first.

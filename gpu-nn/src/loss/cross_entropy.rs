@@ -93,6 +93,10 @@ impl CrossEntropyLoss {
     #[track_caller]
     pub fn forward(&self, logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
         attribute(Purpose::Activations, NAME, || {
+            if self.is_plain_mean() && logits.rank() == 2 && !targets.dtype().is_float() {
+                self.check(logits, targets)?;
+                return fused::mean_cross_entropy(logits, targets);
+            }
             match (self.by_target(logits, targets)?, self.reduction) {
                 ((losses, _), Reduction::None) => losses.reshape(&without_classes(logits.shape())),
                 ((losses, Some(shares)), Reduction::Mean) => {
@@ -116,6 +120,14 @@ impl CrossEntropyLoss {
             };
             Ok((losses.sum(..)?, count))
         })
+    }
+
+    fn is_plain_mean(&self) -> bool {
+        let Self { reduction, ignore_index, weight, label_smoothing } = self;
+        matches!(
+            (reduction, ignore_index, weight, label_smoothing),
+            (Reduction::Mean, None, None, 0.0)
+        )
     }
 
     /// In one axis: each target's loss and, unless all count as 1, its share of the mean.

@@ -307,20 +307,20 @@ impl Engine {
 
     fn remove_recipe(&mut self, id: RecipeId) {
         self.stop_pending(id);
-        for index in 0..self.recipes[id].reads.len() {
-            let RecipeRead { value: Some(input), place, .. } = self.recipes[id].reads[index] else {
-                continue;
-            };
+        let Some(Recipe { work, mut reads, .. }) = self.recipes.remove(id) else { return };
+        let reads = reads.as_mut_slice();
+        for index in 0..reads.len() {
+            let RecipeRead { value: Some(input), place, .. } = reads[index] else { continue };
             let value = &mut self.values[input];
             value.readers.swap_remove(place as usize);
-            if let Some(&(moved, index)) = value.readers.get(place as usize) {
-                self.recipes[moved].reads[index as usize].place = place;
+            match value.readers.get(place as usize) {
+                Some(&(moved, index)) if moved == id => reads[index as usize].place = place,
+                Some(&(moved, index)) => self.recipes[moved].reads[index as usize].place = place,
+                None => {}
             }
             value.queue_if_unreferenced(input, &mut self.maybe_dead);
         }
-        if let Some(Work::Primitive(owner @ Invocation { owns_anything: true, .. })) =
-            self.recipes.remove(id).map(|recipe| recipe.work)
-        {
+        if let Work::Primitive(owner @ Invocation { owns_anything: true, .. }) = work {
             self.discarded.push(owner);
         }
     }

@@ -1,40 +1,56 @@
-//! The layouts that recipes read and write, each stored once.
+//! The layouts that recipes read and write, mostly stored once.
 //!
 //! A graph repeats a few layouts thousands of times. Naming them by number makes a recipe a third
 //! of the size, and keeping recipes costs mostly the cache that they take.
 
 use std::ops::Index;
 
-use indexmap::IndexMap;
-use rustc_hash::FxBuildHasher;
-
 use super::Engine;
 use crate::base::Layout;
 
 /// So many layouts take too little of the host's memory to pay for a sweep over every recipe.
 const FEW: usize = 4096;
+const SLOT_BITS: u32 = 12;
 
 /// Valid in a recipe, or until the next [`Engine::sweep_layouts`].
 #[derive(Clone, Copy)]
 pub(crate) struct LayoutId(u32);
 
-#[derive(Default)]
 pub(super) struct Layouts {
     /// Each with its [`Layout::distinct_len`].
-    all: IndexMap<Layout, usize, FxBuildHasher>,
+    all: Vec<(Layout, usize)>,
+    /// The latest of each [`slot`]. Storing one twice does no harm, so a look-up tries nothing else.
+    latest: Box<[u32; 1 << SLOT_BITS]>,
     /// How many outlived the last sweep.
     survivors: usize,
 }
 
+impl Default for Layouts {
+    fn default() -> Self {
+        Self { all: Vec::new(), latest: Box::new([0; _]), survivors: 0 }
+    }
+}
+
+fn slot(layout: &Layout) -> usize {
+    let mix = |mixed: u64, &number: &usize| mixed.rotate_left(7) ^ number as u64;
+    let mixed = layout.measure(|shape, strides| {
+        shape.iter().chain(strides).fold((layout.offset + layout.rank()) as u64, mix)
+    });
+    (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_BITS)) as usize
+}
+
 impl Layouts {
     pub fn intern(&mut self, layout: &Layout) -> LayoutId {
-        let known = self.all.get_index_of(layout);
-        let add = || self.all.insert_full(layout.clone(), layout.distinct_len()).0;
-        LayoutId(known.unwrap_or_else(add) as u32)
+        let latest = &mut self.latest[slot(layout)];
+        if self.all.get(*latest as usize).is_none_or(|(known, _)| known != layout) {
+            *latest = self.all.len() as u32;
+            self.all.push((layout.clone(), layout.distinct_len()));
+        }
+        LayoutId(*latest)
     }
 
     pub fn distinct_len(&self, id: LayoutId) -> usize {
-        self.all[id.0 as usize]
+        self.all[id.0 as usize].1
     }
 }
 
@@ -42,7 +58,7 @@ impl Index<LayoutId> for Layouts {
     type Output = Layout;
 
     fn index(&self, id: LayoutId) -> &Layout {
-        self.all.as_slice().get_index(id.0 as usize).expect("a sweep renumbers every recipe").0
+        &self.all[id.0 as usize].0
     }
 }
 

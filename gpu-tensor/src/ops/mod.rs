@@ -48,5 +48,5 @@ pub mod fused {
     pub use super::normalize::{Normalized, normalize, normalize_with};
     pub use super::recurrence::{LstmWeights, gru_span, lstm_span};
     pub use super::row_norm::rms_norm;
-    pub use super::softmax::cross_entropy;
+    pub use super::softmax::{cross_entropy, mean_cross_entropy};
 }

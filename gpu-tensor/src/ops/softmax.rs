@@ -2,7 +2,8 @@
 
 use super::KeepDim;
 use crate::autograd::Op;
-use crate::base::{DType, Layout, Result, ensure};
+use crate::backend::Fold;
+use crate::base::{DType, Layout, Result, Scalar, ensure};
 use crate::engine::Output;
 use crate::formula::formula;
 use crate::primitives::Primitive;
@@ -94,6 +95,23 @@ impl Tensor {
 /// [bad data](crate::Error::BadData).
 #[track_caller]
 pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) -> Result<Tensor> {
+    row_losses(logits, targets, ignored, false)
+}
+
+/// The mean of [`cross_entropy`] as one op, or 0 if there are no rows. It is for `gpu-nn`.
+#[doc(hidden)]
+#[track_caller]
+pub fn mean_cross_entropy(logits: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    row_losses(logits, targets, None, true)
+}
+
+#[track_caller]
+fn row_losses(
+    logits: &Tensor,
+    targets: &Tensor,
+    ignored: Option<i64>,
+    averages: bool,
+) -> Result<Tensor> {
     let name = "cross_entropy";
     let op = Op::new(name, &[logits, targets])?;
     logits.expect_floats(name)?;
@@ -110,12 +128,18 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
     let targets = targets.in_rows()?;
     let output = Output::contiguous(logits.dtype().widened(), targets.shape());
     let outputs = [output.clone(), output.clone(), output];
-    let [loss, max, log_sum] = launch(
+    let [mut loss, max, log_sum] = launch(
         name,
         CrossEntropy { ignored, classes: logits.shape()[1], in_place: false },
         &[&*logits.in_rows()?, &targets],
         outputs,
     )?;
+
+    let share = [Scalar::from(if averages { 1.0 / loss.len().max(1) as f64 } else { 1.0 })];
+    if averages {
+        let (part, rows) = (formula!(|loss; share| loss * share), loss.folded(name, &..)?);
+        loss = part.fold(name, Fold::Sum, &[&loss], &share, &rows)?.swap_remove(0);
+    }
 
     let logits = op.save_input(0, logits);
     let column = |rows: &Tensor| op.save(&rows.with_layout(rows.layout.unsqueeze(1)));
@@ -125,13 +149,15 @@ pub fn cross_entropy(logits: &Tensor, targets: &Tensor, ignored: Option<i64>) ->
         let (max, log_sum) = (flow.saved(&max)?, flow.saved(&log_sum)?);
         let targets = flow.saved(&targets)?;
         let is_target = targets.is_own_column(logits.shape()[1])?;
-        let gradient = flow.gradient()?.unsqueeze(1)?;
+        let gradient = if averages { flow.gradient()? } else { flow.gradient()?.unsqueeze(1)? };
         let gradient = if flow.is_recorded() {
-            let formula = formula!(|p, is_target, g| (p - is_target) * g);
-            formula.map(name, &[&logits.softmax(1)?, &is_target, &gradient], &[])?
+            let formula = formula!(|p, is_target, g; share| (p - is_target) * (g * share));
+            formula.map(name, &[&logits.softmax(1)?, &is_target, &gradient], &share)?
         } else {
-            formula!(|x, max, log_sum, is_target, g| ((x - max - log_sum).exp() - is_target) * g)
-                .map(name, &[&logits, &max, &log_sum, &is_target, &gradient], &[])?
+            let formula = formula!(|x, max, log_sum, is_target, g; share| {
+                ((x - max - log_sum).exp() - is_target) * (g * share)
+            });
+            formula.map(name, &[&logits, &max, &log_sum, &is_target, &gradient], &share)?
         };
         flow.add(
             0,

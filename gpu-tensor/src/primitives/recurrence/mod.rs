@@ -6,9 +6,10 @@ mod steps;
 
 use super::matmul::Product;
 use super::{Effort, Input, Launch, Needs, Primitive};
-use crate::backend::{Backend, Hardware, RawTensor};
+use crate::backend::{Backend, RawTensor};
 use crate::base::{DType, Layout, Result};
 pub(crate) use cell::{Cell, KEPT};
+use cuda::Tiling;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
@@ -42,12 +43,13 @@ impl Primitive for SpanForward {
         let projected = all_rows(&launch.outputs[3], weight_ih.shape()[0]);
         let weight_ih = weight_ih.view(|layout| layout.transpose(0, 1));
         span.multiply(backend, [&all_rows(x, x.shape()[2]), &weight_ih, &projected], false)?;
-        if let Hardware::Cuda(cuda) = backend.hardware()
-            && let Some(tiling) = cuda::Tiling::chosen(cuda, span, weight_hh, false)
-        {
-            return tiling.forward(cuda, launch);
-        }
-        steps::forward(span, backend, launch)
+        backend.dispatch(
+            |cpu| steps::forward(span, cpu, launch),
+            |cuda| match Tiling::chosen(cuda, span, weight_hh, false) {
+                Some(tiling) => tiling.forward(cuda, launch),
+                None => steps::forward(span, cuda, launch),
+            },
+        )
     }
 }
 
@@ -62,12 +64,13 @@ impl Primitive for SpanBackward {
     }
 
     fn run(&self, backend: &mut dyn Backend, launch: &Launch<'_>) -> Result<()> {
-        if let Hardware::Cuda(cuda) = backend.hardware()
-            && let Some(tiling) = cuda::Tiling::chosen(cuda, self.0, &launch.inputs[4], true)
-        {
-            return tiling.backward(cuda, launch);
-        }
-        steps::backward(self.0, backend, launch)
+        backend.dispatch(
+            |cpu| steps::backward(self.0, cpu, launch),
+            |cuda| match Tiling::chosen(cuda, self.0, &launch.inputs[4], true) {
+                Some(tiling) => tiling.backward(cuda, launch),
+                None => steps::backward(self.0, cuda, launch),
+            },
+        )
     }
 }
 

@@ -1,4 +1,5 @@
-// Moving between images and the matrix whose columns are their windows. Needs `T` and `Index`.
+// Moving between images and the matrix whose columns are their windows. Needs `T`, `Index`, and
+//   TAPS_DOWN, TAPS_ACROSS    the taps that `fold` reads at once
 
 constexpr int THREADS = 256;
 enum { IMAGES, COLUMNS, DOWN, ACROSS };
@@ -54,13 +55,21 @@ KERNEL(THREADS) unfold(const Parameter arguments) {
     }
 }
 
-// Whether some window has `tap` at `place`, and if so the offset of that tap among the columns.
-DEVICE bool covers(const Axis& axis, Index place, Index tap, Index& offset) {
-    const Index past_first = place - (Index)axis.origin, reach = tap * axis.dilation;
-    const Index window = axis.stride.divide(past_first - reach);
-    offset = window * axis.window_step + tap * axis.tap_step;
-    return past_first >= reach && window < axis.windows && window * axis.stride.value == past_first - reach;
-}
+// For each of `COUNT` taps, whether some window has it at `place`, and if so its offset among the columns.
+template <int COUNT> struct Cover {
+    bool has[COUNT];
+    Index offsets[COUNT];
+
+    DEVICE Cover(const Axis& axis, Index place, Index first_tap) {
+        const Index past_first = place - (Index)axis.origin;
+#pragma unroll
+        for (int i = 0; i < COUNT; i++) {
+            const Index tap = first_tap + i, reach = tap * axis.dilation, window = axis.stride.divide(past_first - reach);
+            offsets[i] = window * axis.window_step + tap * axis.tap_step;
+            has[i] = tap < axis.taps && past_first >= reach && window < axis.windows && window * axis.stride.value == past_first - reach;
+        }
+    }
+};
 
 // A thread for each element of the images, which adds what every window holds for it.
 KERNEL(THREADS) fold(const Parameter arguments) {
@@ -68,11 +77,15 @@ KERNEL(THREADS) fold(const Parameter arguments) {
     if (!arguments.find(at)) return;
     const T* __restrict__ columns = arguments.columns + at[COLUMNS];
     T sum = arguments.images[at[IMAGES]];
-    for (Index i = 0, row, column; i < arguments.down.taps; i++) {
-        if (!covers(arguments.down, at[DOWN], i, row)) continue;
-#pragma unroll 4
-        for (Index j = 0; j < arguments.across.taps; j++) {
-            sum += covers(arguments.across, at[ACROSS], j, column) ? columns[row + column] : T{};
+    for (Index top = 0; top < arguments.down.taps; top += TAPS_DOWN) {
+        for (Index left = 0; left < arguments.across.taps; left += TAPS_ACROSS) {
+            const Cover<TAPS_DOWN> down(arguments.down, at[DOWN], top);
+            const Cover<TAPS_ACROSS> across(arguments.across, at[ACROSS], left);
+#pragma unroll
+            for (int tap = 0; tap < TAPS_DOWN * TAPS_ACROSS; tap++) {
+                const int i = tap / TAPS_ACROSS, j = tap % TAPS_ACROSS;
+                sum += down.has[i] && across.has[j] ? columns[down.offsets[i] + across.offsets[j]] : T{};
+            }
         }
     }
     arguments.images[at[IMAGES]] = sum;

@@ -13,6 +13,8 @@ use crate::base::{DType, Dims, Result};
 const THREADS: usize = 256;
 /// The axes that the images and the columns share, of which the last two are down and across.
 const SHARED: usize = 5;
+/// Along each axis, the most taps whose loads a thread of `fold` has in flight.
+const MAX_TAPS_AT_ONCE: usize = 8;
 
 pub(super) fn run(cuda: &mut Cuda, strategy: Strategy, job: &Job<'_>) -> Result<()> {
     match strategy {
@@ -105,16 +107,23 @@ fn move_windows(cuda: &mut Cuda, entry: &'static str, windows: &Windows) -> Resu
         strides: offsets.into_iter().chain(places).collect(),
     };
 
-    let kernel = Written::new(gpu_kernels::WINDOWS, entry, columns.dtype).index(index);
+    let taps = [5, 6].map(|axis| if writes_columns { 1 } else { columns.shape()[axis] });
+    let kernel = kernel(entry, columns.dtype, taps).index(index);
     let arguments = &Arguments { images_columns, down_across, count };
     // SAFETY: these are the arguments of `windows.cu`, which checks each place against the sizes.
     unsafe { cuda.launch_looping(kernel, Grid::covering(count, THREADS), arguments, &loops) }
+}
+
+fn kernel(entry: &'static str, dtype: DType, [down, across]: [usize; 2]) -> Written {
+    Written::new(gpu_kernels::WINDOWS, entry, dtype)
+        .constant("TAPS_DOWN", down.min(MAX_TAPS_AT_ONCE))
+        .constant("TAPS_ACROSS", across.min(MAX_TAPS_AT_ONCE))
 }
 
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_unfolding() {
     for (dtype, index) in [(DType::F32, IndexType::U32), (DType::F64, IndexType::U64)] {
-        Written::new(gpu_kernels::WINDOWS, "", dtype).index(index).assert_compiles::<Arguments>();
+        kernel("", dtype, [3, 11]).index(index).assert_compiles::<Arguments>();
     }
 }

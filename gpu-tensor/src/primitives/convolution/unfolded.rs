@@ -9,8 +9,9 @@ use super::{ConvAxis, Convolution, Job, Pass};
 use crate::backend::{Backend, Matmul, RawTensor};
 use crate::base::{Layout, Result, dims};
 
-/// Matrices have their rows a multiple of this many elements apart, which tensor cores need.
-const PITCH: usize = 8;
+/// Matrices have a multiple of this many positions, which the library's quick kernels need, even
+/// when a sum over them is cut into slices.
+const PITCH: usize = 32;
 
 /// Some windows of some images, and the matrix that holds them.
 pub(super) struct Windows {
@@ -98,8 +99,7 @@ impl Piece<'_> {
         });
         let order = if channels_last { [0, 2, 1] } else { [0, 1, 2] };
         let room = Layout::dense(&[groups, window, self.pitch], &order);
-        let columns = self.in_scratch(room.narrow(2, 0, positions), 0);
-        let windows = &self.windows(&columns);
+        let windows = &self.windows(&self.in_scratch(room.narrow(2, 0, positions), 0));
 
         // Channels-first images do not make one matrix between them, so they pass through a copy.
         let part = self.job.y.view(|y| self.grouped(y, &self.ranges));
@@ -108,8 +108,16 @@ impl Piece<'_> {
             layout.strides[..2].copy_from_slice(&[outputs * self.pitch, self.pitch]);
             self.in_scratch(layout, room.len())
         });
+        // Both matrices then have spare positions to multiply. Only a sum over them needs those cleared.
+        let multiplied = if copy.is_some() { self.pitch } else { positions };
+        if pass == Pass::WeightGradient && multiplied > positions {
+            let both = Layout::contiguous(&[groups * (window + outputs), self.pitch]);
+            let spare = both.narrow(1, positions, multiplied - positions);
+            backend.fill(0.into(), &self.in_scratch(spare, positions))?;
+        }
+        let columns = self.in_scratch(room.narrow(2, 0, multiplied), 0);
         let y = copy.as_ref().unwrap_or(&part).view(|y| Layout {
-            shape: dims(&[groups, outputs, positions]),
+            shape: dims(&[groups, outputs, multiplied]),
             ..y.permute(&[0, 1, 4])
         });
 

@@ -1,10 +1,17 @@
-// A whole span of LSTM or GRU steps in one launch, forward or backward. While a block waits for its
-// team, it stores the results of one step and loads the operands of the next.
+// A whole span of LSTM or GRU steps in one launch, forward or backward. Only what the team needs is on
+// the path from step to step: a step's results are stored, and its operands loaded, beside a product.
 //
 // Needs what `recurrence.cuh` lists, and
 //   MERGES     whether the gates read only the sum of the input's product and the state's
 //   MASKED     whether there is `active`
 //   formula    the generated gates. `primitives/recurrence/cell.rs` gives the order of its operands
+
+DEVICE void formula(const f32* in, f32* out);
+
+// Within 2 units in the last place. An exact division branches, so a thread's cells could not overlap.
+namespace op {
+DEVICE f32 sigmoid(f32 a) { return __fdividef(1.0f, 1.0f + exp(-a)); }
+}
 
 // For each unit, the numbers that the forward pass keeps, and the gradients of the products.
 constexpr int KEPT = 4, GRADIENTS = MERGES ? GATES : 2 * GATES;
@@ -73,79 +80,80 @@ struct Span : Member {
 #define EACH(index, count) UNROLL for (int index = 0; index < count; index++)
 
 template <typename Weights> DEVICE void forward(const Arguments& arguments) {
+    constexpr int BIASES = GRADIENTS, STATE = BIASES + 2 * GATES;
     Span span(arguments);
-    f32 h[CELLS], c[CELLS], biases[2 * GATES];
-    EACH_CELL h[cell] = span.load(arguments.h0, 0, cell), c[cell] = span.load(arguments.c0, 0, cell);
-    EACH_CELL span.publish(cell, 0, h[cell]);
-    span.arrive();
+    // The first two of `out` are `h` and `c`.
+    f32 in[CELLS][STATE + 3], out[CELLS][2 + KEPT], biases[2 * GATES];
+    const auto publish = [&] {
+        EACH_CELL span.publish(cell, 0, out[cell][0]);
+        span.arrive();
+    };
+    const auto store = [&](int step) {
+        EACH_CELL {
+            span.store(out[cell][0], arguments.hs, span.time(step), cell);
+            span.store(out[cell][1], span.c_after(step), 0, cell);
+            EACH(part, KEPT) span.store(out[cell][2 + part], arguments.gates, span.time(step), cell, part);
+        }
+    };
+
+    EACH_CELL out[cell][0] = span.load(arguments.h0, 0, cell), out[cell][1] = span.load(arguments.c0, 0, cell);
+    publish();
     EACH(i, 2 * GATES) biases[i] = span.unit < HIDDEN ? arguments.biases[i / GATES](0, 0, i % GATES * HIDDEN + span.unit) : 0.0f;
     const Weights weights(arguments.weight);
-
 #pragma unroll 1
     for (int step = 0; step < arguments.steps; step++) {
-        constexpr int BIASES = GRADIENTS, STATE = BIASES + 2 * GATES;
-        const u64 time = span.time(step);
-        f32 in[CELLS][STATE + 3], out[CELLS][2 + KEPT];
-        EACH_CELL {
-            EACH(gate, GATES) in[cell][gate] = span.load(arguments.gates, time, cell, gate);
-            if (MASKED) in[cell][STATE + 1] = span.load(arguments.active, time, cell);
-        }
-        span.multiply(weights);
+        if (step > 0) publish();
+        span.multiply(weights, [&] {
+            EACH_CELL {
+                EACH(gate, GATES) in[cell][gate] = span.load(arguments.gates, span.time(step), cell, gate);
+                if (MASKED) in[cell][STATE + 1] = span.load(arguments.active, span.time(step), cell);
+            }
+            if (step > 0) store(step - 1);
+        });
         EACH_CELL {
             EACH(gate, GATES) in[cell][BIASES - GATES + gate] = span.result(cell, gate) + (MERGES ? in[cell][gate] : -0.0f);
             EACH(i, 2 * GATES) in[cell][BIASES + i] = biases[i];
-            in[cell][STATE] = c[cell], in[cell][STATE + 2] = h[cell];
+            in[cell][STATE] = out[cell][1], in[cell][STATE + 2] = out[cell][0];
             formula(in[cell], out[cell]);
-            h[cell] = out[cell][0], c[cell] = out[cell][1];
-        }
-        if (step + 1 < arguments.steps) {
-            EACH_CELL span.publish(cell, 0, h[cell]);
-            span.arrive();
-        }
-        EACH_CELL {
-            span.store(h[cell], arguments.hs, time, cell);
-            span.store(c[cell], span.c_after(step), 0, cell);
-            EACH(part, KEPT) span.store(out[cell][2 + part], arguments.gates, time, cell, part);
         }
     }
+    store(arguments.steps - 1);
 }
 
 template <typename Weights> DEVICE void backward(const Arguments& arguments) {
     Span span(arguments);
-    f32 in[CELLS][KEPT + 6], d_h[CELLS] = {}, d_c[CELLS];
+    f32 in[CELLS][KEPT + 6], out[CELLS][GRADIENTS + 2], d_h[CELLS] = {}, d_c[CELLS];
     const auto load = [&](int step) {
-        const u64 time = span.time(step);
         EACH_CELL {
-            EACH(part, KEPT) in[cell][part] = span.load(arguments.gates, time, cell, part);
+            EACH(part, KEPT) in[cell][part] = span.load(arguments.gates, span.time(step), cell, part);
             EACH(i, 2) in[cell][KEPT + i] = span.load(span.c_after(step - i), 0, cell);
-            in[cell][KEPT + 2] = span.load(arguments.d_hs, time, cell);
-            if (MASKED) in[cell][KEPT + 5] = span.load(arguments.active, time, cell);
+            in[cell][KEPT + 2] = span.load(arguments.d_hs, span.time(step), cell);
+            if (MASKED) in[cell][KEPT + 5] = span.load(arguments.active, span.time(step), cell);
         }
     };
-    const auto differentiate = [&](int step) {
-        f32 out[CELLS][GRADIENTS + 2];
+    const auto differentiate = [&] {
         EACH_CELL {
             in[cell][KEPT + 3] = d_h[cell], in[cell][KEPT + 4] = d_c[cell];
             formula(in[cell], out[cell]);
             d_c[cell] = out[cell][GRADIENTS], d_h[cell] = MASKED ? out[cell][GRADIENTS + 1] : 0.0f;
-            EACH(gate, GATES) span.publish(cell, gate, out[cell][GRADIENTS - GATES + gate]);
         }
+        EACH_CELL EACH(gate, GATES) span.publish(cell, gate, out[cell][GRADIENTS - GATES + gate]);
         span.arrive();
-        EACH_CELL EACH(part, GRADIENTS) span.store(out[cell][part], arguments.d_gates, span.time(step), cell, part);
     };
 
-    int step = arguments.steps - 1;
     EACH_CELL d_c[cell] = span.load(arguments.d_c_last, 0, cell);
-    load(step);
-    differentiate(step);
+    load(arguments.steps - 1);
+    differentiate();
     const Weights weights(arguments.weight);
 #pragma unroll 1
-    while (true) {
-        if (--step >= 0) load(step);
-        span.multiply(weights);
+    for (int step = arguments.steps - 1;; step--) {
+        span.multiply(weights, [&] {
+            EACH_CELL EACH(part, GRADIENTS) span.store(out[cell][part], arguments.d_gates, span.time(step), cell, part);
+            if (step > 0) load(step - 1);
+        });
         EACH_CELL d_h[cell] += span.result(cell, 0);
-        if (step < 0) break;
-        differentiate(step);
+        if (step == 0) break;
+        differentiate();
     }
     EACH_CELL span.store(d_h[cell], arguments.d_h0, 0, cell), span.store(d_c[cell], arguments.d_c0, 0, cell);
 }

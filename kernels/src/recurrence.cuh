@@ -23,6 +23,8 @@ constexpr int TERMS_A_WORD = 4 / sizeof(T), WORDS = TERMS / TERMS_A_WORD;
 constexpr int PIECE = 4 * TERMS_A_WORD;
 // Both keep a warp's accesses in different banks.
 constexpr int TILE_PITCH = SLICE | 16, SUMS_PITCH = COLUMNS + 4;
+// Shared memory holds each warp's stages, and then each warp's sums.
+constexpr int STAGE = TILE * TILE_PITCH, FIRST_SUM = WARPS * STAGES * STAGE;
 
 // Fills `to` from a row of the weight, with zeros past its edges.
 template <int COUNT> DEVICE void read_weights(T (&to)[COUNT], const T* weight, int gate, int unit, int column) {
@@ -123,16 +125,18 @@ struct PlainWeights {
 
     DEVICE void multiply(const f32* tile, int rows, f32* results) const {
         tile += 4 * along, results += across * OWN + along % PARTS * KEPT;
+        // The last read ahead is past the tile, but within shared memory.
+        float4 ahead = *(const float4*)tile;
 #pragma unroll 1
         for (int row = 0; row < rows; row += ROWS_AT_ONCE) {
             f32 sums[ROWS_AT_ONCE][OWN] = {};
-            UNROLL for (int piece = 0; piece < PIECES; piece++) {
-                UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
-                    const float4 four = *(const float4*)(tile + (row + r) * TILE_PITCH + 4 * piece * ALONG);
-                    const f32 terms[4] = {four.x, four.y, four.z, four.w};
-                    UNROLL for (int j = 0; j < 4; j++) {
-                        UNROLL for (int i = 0; i < OWN; i++) sums[r][i] = fmaf(terms[j], weights[piece][i][j], sums[r][i]);
-                    }
+            UNROLL for (int turn = 0; turn < PIECES * ROWS_AT_ONCE; turn++) {
+                const int piece = turn / ROWS_AT_ONCE, r = turn % ROWS_AT_ONCE, next = turn + 1;
+                const f32 terms[4] = {ahead.x, ahead.y, ahead.z, ahead.w};
+                if (next < PIECES * ROWS_AT_ONCE) ahead = *(const float4*)(tile + next % ROWS_AT_ONCE * TILE_PITCH + next / ROWS_AT_ONCE * 4 * ALONG);
+                else ahead = *(const float4*)(tile += ROWS_AT_ONCE * TILE_PITCH);
+                UNROLL for (int j = 0; j < 4; j++) {
+                    UNROLL for (int i = 0; i < OWN; i++) sums[r][i] = fmaf(terms[j], weights[piece][i][j], sums[r][i]);
                 }
             }
             UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
@@ -191,15 +195,16 @@ struct Member {
         if (threadIdx.x == 0) count_before = add_and_release(counter, share);
     }
 
-    // Waits until the whole team has arrived, and multiplies what it published.
-    template <typename Weights> DEVICE void multiply(const Weights& weights) {
+    // Waits until the whole team has arrived, and multiplies what it published. `meanwhile` runs while
+    // that is on its way: any earlier, its loads and stores would hold up the arrival.
+    template <typename Weights, typename Work> DEVICE void multiply(const Weights& weights, Work meanwhile) {
         if (threadIdx.x == 0) while ((acquire(counter) ^ count_before) >> 31 == 0) {}
         __syncthreads();
 
-        constexpr int ACROSS = SLICE % 32 == 0 ? 8 : 4, DOWN = WARP / ACROSS, STAGE = TILE * TILE_PITCH;
+        constexpr int ACROSS = SLICE % 32 == 0 ? 8 : 4, DOWN = WARP / ACROSS;
         const int warp = threadIdx.x / WARP, down = threadIdx.x % WARP / ACROSS, across = threadIdx.x % ACROSS * 4;
         const f32* from = (const f32*)published + (half * MAX_ROWS + down) * WORDS + warp * SLICE + across;
-        f32* const stages = shared + WARPS * MAX_ROWS * SUMS_PITCH + warp * STAGES * STAGE;
+        f32* const stages = shared + warp * STAGES * STAGE;
         const auto fetch = [&](int first, int stage) {
             UNROLL for (int row = 0; row < TILE; row += DOWN) {
                 UNROLL for (int word = 0; word < SLICE; word += 4 * ACROSS) {
@@ -212,11 +217,12 @@ struct Member {
             if (stage * TILE < rows) fetch(stage * TILE, stage);
             close_copies();
         }
+        meanwhile();
 #pragma unroll 1
         for (int first = 0, stage = 0; first < rows; first += TILE, stage = stage + 1 == STAGES ? 0 : stage + 1) {
             await_copies<STAGES - 1>();
             __syncwarp();
-            weights.multiply(stages + stage * STAGE, min(TILE, rows - first), shared + (warp * MAX_ROWS + first) * SUMS_PITCH);
+            weights.multiply(stages + stage * STAGE, min(TILE, rows - first), shared + FIRST_SUM + (warp * MAX_ROWS + first) * SUMS_PITCH);
             __syncwarp();
             if (STAGES * TILE < MAX_ROWS && first + STAGES * TILE < rows) fetch(first + STAGES * TILE, stage);
             close_copies();
@@ -227,7 +233,7 @@ struct Member {
 
     // A result of the last product: the warps' sums, in order.
     DEVICE f32 result(int cell, int part) const {
-        const f32* sums = shared + place(cell) * SUMS_PITCH + part * UNITS + threadIdx.x % UNITS;
+        const f32* sums = shared + FIRST_SUM + place(cell) * SUMS_PITCH + part * UNITS + threadIdx.x % UNITS;
         f32 sum = sums[0];
         UNROLL for (int warp = 1; warp < WARPS; warp++) sum += sums[warp * MAX_ROWS * SUMS_PITCH];
         return has(cell) ? sum : 0.0f;

@@ -56,8 +56,7 @@ fn results(
         Backward::seeded(&hs, seed).and(&last, Some(draw(&[batch, hidden], 1.0)?)).run()?;
     let all =
         [&hs, &last].into_iter().chain(inputs.iter().filter_map(|input| gradients.get(input)));
-    let values = all.map(|tensor| tensor.to_dtype(DType::F32)?.to_vec()).collect();
-    device.check_guards().and(values)
+    all.map(|tensor| tensor.to_dtype(DType::F32)?.to_vec()).collect()
 }
 
 fn relative_error(ours: &[f32], right: &[f32]) -> f64 {
@@ -67,26 +66,30 @@ fn relative_error(ours: &[f32], right: &[f32]) -> f64 {
     norm(&mut ours.iter().zip(right).map(|(a, b)| a - b)) / norm(&mut right.iter().copied())
 }
 
-fn assert_right(builder: &DeviceBuilder, shapes: &[([usize; 3], bool)]) -> Result<()> {
-    let cpu = Device::cpu().guard_bytes(true).open()?;
+fn assert_right(builders: &[DeviceBuilder], shapes: &[([usize; 3], bool)]) -> Result<()> {
+    let (cpu, mut devices) = (Device::cpu().open()?, Vec::new());
     for (precision, tolerance) in
         [(Precision::F32, 1e-5), (Precision::Tf32, 3e-3), (Precision::Bf16, 3e-2)]
     {
-        let device = builder.clone().guard_bytes(true).precision(precision).open()?;
-        for (gates, &shape) in
-            [3, 4].into_iter().flat_map(|gates| shapes.iter().map(move |shape| (gates, shape)))
-        {
+        for (path, builder) in builders.iter().enumerate() {
+            let device = builder.clone().guard_bytes(true).precision(precision).open()?;
+            devices.push((device, tolerance, format!("{precision}, path {path}")));
+        }
+    }
+    for (gates, &shape) in shapes.iter().flat_map(|shape| [(3, shape), (4, shape)]) {
+        let right = results(&cpu, gates, shape)?;
+        for (device, tolerance, way) in &devices {
             let (ours, case) =
-                (results(&device, gates, shape)?, format!("{precision}, {gates} gates, {shape:?}"));
-            for (index, (ours, right)) in ours.iter().zip(results(&cpu, gates, shape)?).enumerate()
-            {
-                let error = relative_error(ours, &right);
-                assert!(error < tolerance, "{case}: result {index} is off by {error}");
+                (results(device, gates, shape)?, format!("{way}, {gates} gates, {shape:?}"));
+            for (index, (ours, right)) in ours.iter().zip(&right).enumerate() {
+                let error = relative_error(ours, right);
+                assert!(error < *tolerance, "{case}: result {index} is off by {error}");
             }
             // The later runs go as graphs.
             for _ in 0..2 {
-                assert!(ours == results(&device, gates, shape)?, "{case} does not repeat");
+                assert!(ours == results(device, gates, shape)?, "{case} does not repeat");
             }
+            device.check_guards()?;
         }
     }
     Ok(())
@@ -94,13 +97,11 @@ fn assert_right(builder: &DeviceBuilder, shapes: &[([usize; 3], bool)]) -> Resul
 
 #[test]
 fn spans_in_lower_precisions_stay_near_f32() -> Result<()> {
-    assert_right(&Device::cpu(), &SHAPES[..3])
+    assert_right(&[Device::cpu()], &SHAPES[..3])
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn spans_on_a_gpu_match_the_cpu_and_repeat_on_either_path() -> Result<()> {
-    [true, false]
-        .into_iter()
-        .try_for_each(|on_chip| assert_right(&Device::cuda(0).recur_on_chip(on_chip), &SHAPES))
+    assert_right(&[true, false].map(|on_chip| Device::cuda(0).recur_on_chip(on_chip)), &SHAPES)
 }

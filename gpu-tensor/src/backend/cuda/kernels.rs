@@ -61,7 +61,7 @@ impl Written {
         self
     }
 
-    /// Puts source before the family, such as a [`device_function`](super::device_function).
+    /// Defines what the family only declares, as a [`device_function`](super::device_function) does.
     pub fn calling(self, functions: &'static str) -> Self {
         Self { functions, ..self }
     }
@@ -110,7 +110,7 @@ impl Written {
         let constant = |(name, value): &(&str, usize)| format!("constexpr int {name} = {value};\n");
         let constants: String = self.constants.iter().map(constant).collect();
         let types = format!("typedef {dtype} T;\ntypedef {index} Index;\n");
-        [gpu_kernels::PRELUDE, &types, &constants, self.functions, self.family, &size_check::<A>()]
+        [gpu_kernels::PRELUDE, &types, &constants, self.family, self.functions, &size_check::<A>()]
             .concat()
     }
 }

@@ -20,9 +20,8 @@ const ROWS_A_CELL: usize = 16;
 /// A thread has 255 registers. With more of either in them, the rest would spill.
 const MAX_WEIGHTS: usize = 144;
 const MAX_CELLS: usize = 4;
-/// A batch that the teams cannot hold goes in several launches. Past this many, the library's
-/// products are large enough to win: the `recurrence` benchmark sets it.
-const MAX_LAUNCHES: usize = 2;
+/// With more rows in a team, the library's products in `bf16` win: the `recurrence` benchmark sets it.
+const MAX_BF16_ROWS: usize = 48;
 
 /// For each pass.
 static FORMULAS: LazyLock<[Variants<String>; 2]> = LazyLock::new(|| {
@@ -86,7 +85,9 @@ impl Tiling {
     pub fn chosen(cuda: &Cuda, span: Span, weight: &RawTensor, is_backward: bool) -> Option<Self> {
         let multiprocessors = cuda.stream().context().multiprocessors() as usize;
         let tiling = Self::new(span, is_backward, cuda.architecture, multiprocessors)?;
-        let pays = span.batch <= MAX_LAUNCHES * tiling.teams * tiling.rows;
+        // The library's products win on a batch that needs several launches.
+        let pays = span.batch <= tiling.teams * tiling.rows
+            && (span.dtype != DType::Bf16 || tiling.rows <= MAX_BF16_ROWS);
         (span.on_chip.unwrap_or(pays) && weight.layout.offset.is_multiple_of(8)).then_some(tiling)
     }
 

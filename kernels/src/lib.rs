@@ -33,6 +33,8 @@ pub const POOL: &str = concat!(include_str!("loops.cuh"), include_str!("pool.cu"
 pub const JOIN: &str = include_str!("join.cu");
 /// Small matrix products with one very short side.
 pub const THIN_MATMUL: &str = include_str!("thin_matmul.cu");
+/// Products of a few rows and a large matrix.
+pub const FEW_ROWS: &str = concat!(include_str!("ampere.cuh"), include_str!("few_rows.cu"));
 /// Unfolding images into their windows, and back.
 pub const WINDOWS: &str = concat!(include_str!("loops.cuh"), include_str!("windows.cu"));
 /// Softmax and cross-entropy.

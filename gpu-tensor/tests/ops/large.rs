@@ -143,7 +143,7 @@ const FAMILIES: &[fn(&mut Cases)] =
 #[test]
 #[ignore = "needs a GPU"]
 fn the_gpu_matches_the_cpu_at_large_sizes() {
-    Cases::of(FAMILIES).compare([gpu(), cpu()], None);
+    Cases::of(&[FAMILIES, &[wide_layers]].concat()).compare([gpu(), cpu()], None);
 }
 
 #[test]
@@ -167,7 +167,7 @@ fn a_reduction_has_the_same_bits_whether_its_input_is_inlined_or_stored() {
 #[ignore = "needs a GPU"]
 fn tf32_gpu_products_are_close() {
     let devices = [gpu().precision(Precision::Tf32), cpu()];
-    Cases::of(&[spans, products]).compare(devices, Some(Scaled(1e-2)));
+    Cases::of(&[spans, products, wide_layers]).compare(devices, Some(Scaled(1e-2)));
 }
 
 #[test]
@@ -352,6 +352,17 @@ fn products(cases: &mut Cases) {
     cases.add("deep", &deep, |x| Ok(x[0].matmul(&x[1]))).rounded();
     let heads = |x: &[Tensor]| Ok(x[0].transpose(0, 1)?.matmul(&x[0].permute(&[1, 2, 0])?));
     cases.add("heads", &[real(F32, &[37, 6, 20])], heads).differentiated().rounded();
+}
+
+/// A few rows, with about as many columns as fill an H100. Each weight is read both ways, and twice.
+fn wide_layers(cases: &mut Cases) {
+    for [m, k, n] in
+        [[50, 516, 4100], [3, 4100, 516], [56, 3840, 640], [13, 1024, 8192], [21, 260, 4068]]
+    {
+        let inputs = [real(F32, &[m, k]), real(F32, &[n, k]), real(F32, &[n])];
+        let twice = |x: &[Tensor]| Ok([Some(&x[2]), None].map(|bias| linear(&x[0], &x[1], bias)));
+        cases.add("wide", &inputs, twice).differentiated().rounded();
+    }
 }
 
 fn rows(cases: &mut Cases) {

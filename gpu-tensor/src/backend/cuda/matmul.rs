@@ -8,6 +8,7 @@ use cuda_sys::cublaslt::{self, Handle, Matrix, Operands, Plan};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::few_rows::FewRows;
 use super::thin_matmul::Thin;
 use super::{Cuda, WORKSPACE_BYTES, element};
 use crate::backend::program::{Binary, Operation, Program};
@@ -114,6 +115,9 @@ impl Cuda {
         }
         let tf32 = matmul.tf32 && a.dtype == DType::F32 && self.architecture.has_bf16_and_tf32;
         let matmul = &Matmul { tf32, ..*matmul };
+        if let Some(kernel) = FewRows::of(self, matmul) {
+            return kernel.launch(self, matmul);
+        }
         match splits(matmul) {
             1 => self.call_library(matmul, WORKSPACE_BYTES),
             splits => self.multiply_in_parts(matmul, splits),

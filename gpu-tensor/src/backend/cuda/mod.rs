@@ -5,6 +5,7 @@ mod codegen;
 mod cudnn;
 mod disk_cache;
 mod elementwise;
+mod few_rows;
 mod kernels;
 mod link;
 mod matmul;

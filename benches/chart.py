@@ -32,7 +32,7 @@ def results(reports: list[dict[str, Any]]) -> Iterator[Result]:
         case = ours["case"][:2]
         peers = [peer for peer in reports if peer["case"][:2] == case and "torch" in peer]
         best = min(peers, key=lambda peer: peer["step_ms"])
-        name = case[0].replace(" channels_last=1", "").replace("batchnorm=1", "BatchNorm")
+        name = case[0].split()[0] + (" BatchNorm" if "batchnorm=1" in case[0] else "")
         precision = case[1].replace("tf32", "TF32")
         speed, mib = best["step_ms"] / ours["step_ms"], ours["peak_reserved_bytes"] / 2**20
         yield Result(f"{name}, {precision}", speed, mib, best["peak_reserved_mib"])

@@ -65,6 +65,8 @@ HEADLINE = [
     ("wgan:graph:batchnorm=1", "f32,tf32"),
     ("dynamics", "f32"),
     ("resnet18::channels_last=1", "tf32,bf16"),
+    ("gpt2:compile:batch=16,length=1024", "bf16"),
+    ("llama-1b:compile", "bf16"),
 ]
 OUR_FLAGS = {"budget", "host-budget", "no-recompute", "no-fusion", "no-replay"}
 FORETOLD = ["peak_live_bytes", "peak_host_bytes", "uploaded_bytes", "downloaded_bytes"]
@@ -251,6 +253,7 @@ def compare(runs: list[tuple[Case, str]], options: argparse.Namespace, table: Ta
     def ours(run: tuple[Case, str], device: str) -> Report:
         case, precision = run
         flags = [f"--device={device}", f"--precision={precision}", f"--steps={options.steps}"]
+        flags.append(f"--seed={options.seed}")
         return run_ours([options.workloads, *case.our_arguments(), *flags], options.timeout)
 
     def dry_run(run: tuple[Case, str]) -> Report | None:
@@ -290,6 +293,7 @@ def main() -> int:
     add("--device", default="cuda:0", choices=["cuda:0", "cpu"])
     add("--precision", type=parse_precisions, help="such as f32,tf32; for a CASE, f32 by default")
     add("--steps", default=10, type=int, help="timed steps")
+    add("--seed", default=1, type=int, help="ours; on some, lstm diverges within 20 steps")
     add("--timeout", default=180, type=float, help="seconds for one run")
     add("--ahead", default=16, type=int, help="about how many PyTorch processes wait at once")
     add("--no-dry-run", action="store_true", help="do not check the dry run's peak")

@@ -112,7 +112,8 @@ mod tests {
 
     /// They compute nothing, or only hold or stand behind ops that have rows.
     const NOT_OPS: &str = "from_bytes from_slice to_device detach with_grad Sequential evaluate \
-                           clip_grad_norm clip_grad_value lstm_span gru_span BasicBlock ResNet autocast";
+                           clip_grad_norm clip_grad_value lstm_span gru_span BasicBlock ResNet \
+                           ResNet50 autocast";
 
     /// The op or the layer that a line of `api/` declares.
     fn declared(line: &str) -> Option<&str> {

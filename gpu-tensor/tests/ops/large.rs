@@ -184,6 +184,17 @@ fn a_tf32_gpu_rounds_products_except_in_a_full_precision_scope() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn a_long_product_on_the_cpu_keeps_the_small_terms_after_a_large_one() -> Result<()> {
+    let (device, mut terms) = (cpu().open()?, vec![2f32.powi(-25); 1 << 15]);
+    terms[0] = 1.0;
+    let rows = Tensor::from_slice(&terms, &[1, terms.len()], &device)?.repeat(&[20, 1])?;
+    let sums = rows.matmul(&Tensor::ones(&[terms.len(), 40], F32, &device)?)?;
+    let lost = 1.0 + 2f32.powi(-10) - sums.min(..)?.item::<f32>()?;
+    assert!(lost.abs() < 5e-6, "{lost}");
+    Ok(())
+}
+
 fn maps(cases: &mut Cases) {
     let arithmetic = |x: &[Tensor]| Ok((&x[0] * &x[1])? + &x[0]);
     let shapes: [[&[usize]; 2]; 6] = [

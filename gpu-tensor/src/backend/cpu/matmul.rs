@@ -15,6 +15,12 @@ const SIDE_STEP: usize = 48;
 /// A tile with fewer multiplications is not worth halving.
 const SMALL_TILE: usize = 1 << 21;
 
+/// How many terms are summed before they are added to the output. `gemm` would take as many as fit the
+/// cache, and over GPT-2's vocabulary that rounds away enough small ones to err ten times as much.
+fn stretch(k: usize) -> usize {
+    if k > 4096 { (k.isqrt() / 2).next_power_of_two().max(128) } else { k.max(1) }
+}
+
 /// The rows and columns of a tile. Each tile packs its inputs again, so the more tiles there
 /// already are, the longer a side must be to be halved.
 fn tile_shape(batch: usize, m: usize, n: usize, k: usize) -> (usize, usize) {
@@ -82,28 +88,31 @@ unsafe fn multiply_tile<T: Float>(
             }
         }
     }
-    // SAFETY: the engine vouches for the operands, whose own strides these are.
-    unsafe {
-        gemm::gemm(
-            rows.len(),
-            columns.len(),
-            a.shape()[2],
-            at(output, rows.start, columns.start),
-            1,
-            stride(output, 1),
-            accumulate || bias.is_some(),
-            at(a, rows.start, 0),
-            stride(a, 2),
-            stride(a, 1),
-            at(b, 0, columns.start),
-            stride(b, 2),
-            stride(b, 1),
-            T::ONE,
-            T::ONE,
-            false,
-            false,
-            false,
-            Parallelism::None,
-        );
+    let k = a.shape()[2];
+    for first in (0..k.max(1)).step_by(stretch(k)) {
+        // SAFETY: the engine vouches for the operands, whose own strides these are.
+        unsafe {
+            gemm::gemm(
+                rows.len(),
+                columns.len(),
+                stretch(k).min(k - first),
+                at(output, rows.start, columns.start),
+                1,
+                stride(output, 1),
+                first > 0 || accumulate || bias.is_some(),
+                at(a, rows.start, first),
+                stride(a, 2),
+                stride(a, 1),
+                at(b, first, columns.start),
+                stride(b, 2),
+                stride(b, 1),
+                T::ONE,
+                T::ONE,
+                false,
+                false,
+                false,
+                Parallelism::None,
+            );
+        }
     }
 }

@@ -183,7 +183,12 @@ fn check(cell: Cell, inputs: &[&Tensor], active: Option<&Tensor>, reverse: bool)
         let fits = active.shape() == [steps, batch] && active.dtype() == DType::Bool;
         ensure!(fits, op, "active must be bool [{steps}, {batch}], not {active:?}");
     }
-    let dtype = factor_type(&[inputs[X], inputs[WEIGHT_HH]]);
+    // If the weights differ in type, programs count on the results following this one.
+    let leading = match cell {
+        Cell::Lstm => WEIGHT_HH,
+        Cell::Gru => WEIGHT_IH,
+    };
+    let dtype = factor_type(&[inputs[X], inputs[leading]]);
     let (device, masked) = (inputs[X].device(), active.is_some());
     Ok(Span {
         cell,

@@ -101,6 +101,24 @@ fn spans_in_lower_precisions_stay_near_f32() -> Result<()> {
 }
 
 #[test]
+fn a_gru_with_weights_of_two_types_gives_that_of_its_input_weight() -> Result<()> {
+    let device = Device::cpu().open()?;
+    let ones = |shape: &[usize], dtype| Tensor::ones(shape, dtype, &device)?.with_grad();
+    for [ih, hh] in [[DType::F32, DType::Bf16], [DType::Bf16, DType::F32]] {
+        let (x, h) = (ones(&[2, 2, 3], DType::F32)?, ones(&[2, 4], DType::F32)?);
+        let weights = LstmWeights {
+            weight_ih: ones(&[12, 3], ih)?,
+            weight_hh: ones(&[12, 4], hh)?,
+            biases: None,
+        };
+        let (hs, _) = gru_span(&x, &h, &weights, None, false)?;
+        let gradients = hs.sum(..)?.backward()?;
+        assert_eq!([hs.dtype(), gradients.get(&weights.weight_hh).unwrap().dtype()], [ih, hh]);
+    }
+    Ok(())
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn spans_on_a_gpu_match_the_cpu_and_repeat_on_either_path() -> Result<()> {
     assert_right(&[true, false].map(|on_chip| Device::cuda(0).recur_on_chip(on_chip)), &SHAPES)

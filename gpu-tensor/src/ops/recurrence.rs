@@ -134,6 +134,17 @@ fn by_step(tensor: &Tensor) -> Tensor {
     tensor.with_layout(if layout.rank() == 2 { layout.unsqueeze(0) } else { layout.clone() })
 }
 
+/// The same tensor, computed now, as its gradients of every order will be. Lazy ones would fuse across
+/// time steps in ever new ways, and each way is a kernel to compile.
+fn stored(state: &Tensor) -> Result<Tensor> {
+    let op = Op::new("state", &[state])?;
+    state.realize()?;
+    op.finish(state.untracked(), |flow| {
+        let gradient = stored(&flow.gradient()?)?;
+        flow.add(0, gradient)
+    })
+}
+
 fn name(cell: Cell) -> &'static str {
     match cell {
         Cell::Lstm => "lstm",
@@ -304,7 +315,7 @@ impl SavedSpan {
                     let active = active.select(0, time)?.unsqueeze(1)?;
                     (next_h, next_c) = (active.if_else(next_h, h)?, active.if_else(next_c, c)?);
                 }
-                (h, c) = (next_h, next_c);
+                (h, c) = (stored(&next_h)?, stored(&next_c)?);
                 hs.push(h.clone());
             }
             if self.span.reverse {

@@ -23,8 +23,10 @@ enum Len {
 
 const LENS: [Len; INLINE + 1] = [Len::Zero, Len::One, Len::Two, Len::Three, Len::Four];
 
+#[derive(PartialEq, Eq)]
 pub(crate) struct Dims(Numbers);
 
+#[derive(PartialEq, Eq)]
 enum Numbers {
     Inline(Len, [usize; INLINE]),
     /// Only if there are too many to be inline.
@@ -135,18 +137,6 @@ impl<'a> IntoIterator for &'a Dims {
         self.iter()
     }
 }
-
-impl PartialEq for Dims {
-    #[inline(always)]
-    fn eq(&self, other: &Self) -> bool {
-        match (&self.0, &other.0) {
-            (Numbers::Inline(len, a), Numbers::Inline(other_len, b)) => len == other_len && a == b,
-            _ => self[..] == other[..],
-        }
-    }
-}
-
-impl Eq for Dims {}
 
 impl Hash for Dims {
     #[inline]

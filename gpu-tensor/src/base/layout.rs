@@ -70,7 +70,7 @@ impl Layout {
 
     /// A function of the sizes and strides, which further axes of size 1 must not change.
     #[inline(always)]
-    pub fn measure<T>(&self, measure: impl Fn(&[usize], &[usize]) -> T) -> T {
+    fn measure<T>(&self, measure: impl Fn(&[usize], &[usize]) -> T) -> T {
         #[cold]
         #[inline(never)]
         fn in_a_loop<T>(layout: &Layout, measure: impl Fn(&[usize], &[usize]) -> T) -> T {

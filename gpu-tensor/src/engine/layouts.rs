@@ -3,14 +3,17 @@
 //! A graph repeats a few layouts thousands of times. Naming them by number makes a recipe a third
 //! of the size, and keeping recipes costs mostly the cache that they take.
 
+use std::hash::BuildHasher;
 use std::ops::Index;
+
+use rustc_hash::FxBuildHasher;
 
 use super::Engine;
 use crate::base::Layout;
 
 /// So many layouts take too little of the host's memory to pay for a sweep over every recipe.
 const FEW: usize = 4096;
-const SLOT_BITS: u32 = 12;
+const SLOTS: usize = 4096;
 
 /// Valid in a recipe, or until the next [`Engine::sweep_layouts`].
 #[derive(Clone, Copy)]
@@ -19,8 +22,8 @@ pub(crate) struct LayoutId(u32);
 pub(super) struct Layouts {
     /// Each with its [`Layout::distinct_len`].
     all: Vec<(Layout, usize)>,
-    /// The latest of each [`slot`]. Storing one twice does no harm, so a look-up tries nothing else.
-    latest: Box<[u32; 1 << SLOT_BITS]>,
+    /// The latest with each hash. Storing one twice does no harm, so a look-up tries nothing else.
+    latest: Box<[u32; SLOTS]>,
     /// How many outlived the last sweep.
     survivors: usize,
 }
@@ -31,17 +34,9 @@ impl Default for Layouts {
     }
 }
 
-fn slot(layout: &Layout) -> usize {
-    let mix = |mixed: u64, &number: &usize| mixed.rotate_left(7) ^ number as u64;
-    let mixed = layout.measure(|shape, strides| {
-        shape.iter().chain(strides).fold((layout.offset + layout.rank()) as u64, mix)
-    });
-    (mixed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_BITS)) as usize
-}
-
 impl Layouts {
     pub fn intern(&mut self, layout: &Layout) -> LayoutId {
-        let latest = &mut self.latest[slot(layout)];
+        let latest = &mut self.latest[FxBuildHasher.hash_one(layout) as usize % SLOTS];
         if self.all.get(*latest as usize).is_none_or(|(known, _)| known != layout) {
             *latest = self.all.len() as u32;
             self.all.push((layout.clone(), layout.distinct_len()));

@@ -1,5 +1,6 @@
 //! Unchanged models in mixed precision.
 
+use gpu_nn::functional::{RecurrentOptions, RecurrentWeights, gru};
 use gpu_nn::{
     Adam, BatchNorm1d, Conv1d, ConvTranspose1d, CrossEntropyLoss, Dropout, Embedding, Gelu,
     GroupNorm, Gru, LayerNorm, Linear, Lstm, Module, Sequential, binary_cross_entropy_with_logits,
@@ -95,5 +96,36 @@ fn a_language_model_ends_within_3_percent_of_its_f32_loss() -> Result<()> {
     };
     let (mixed, full) = (final_loss(Precision::Bf16)?, final_loss(Precision::F32)?);
     assert!(full < 2.5 && mixed != full && (mixed / full - 1.0).abs() < 0.03, "{mixed}, {full}");
+    Ok(())
+}
+
+/// A GRU's outputs and final state from an input of `features`, with the input's side and the state's side in these
+/// types. Then the gradient of `weight_hh`.
+fn gru_results(features: usize, [of_x, of_h]: [DType; 2]) -> Result<[Tensor; 3]> {
+    let device = &open(Precision::F32)?;
+    let draw = |shape: &[usize], dtype| {
+        Tensor::randn(shape, DType::F32, device)?.to_dtype(dtype)?.with_grad()
+    };
+    let (h, weight_hh) = (draw(&[1, 3, 2], of_h)?, draw(&[6, 2], of_h)?);
+    let biases = Some([draw(&[6], of_x)?, draw(&[6], of_h)?]);
+    let x = Tensor::zeros(&[40, 3, features], of_x, device)?;
+    let weights = [RecurrentWeights { weight_ih: draw(&[6, features], of_x)?, weight_hh, biases }];
+    let (output, h) = gru(&x, None, Some(&h), &weights, RecurrentOptions::new())?;
+    let gradients = output.sum(..)?.backward()?;
+    Ok([output, h, gradients.get(&weights[0].weight_hh).unwrap().clone()])
+}
+
+#[test]
+fn a_gru_takes_an_f64_state_beside_f32_inputs_and_inputs_of_no_features() -> Result<()> {
+    let expected = gru_results(4, [DType::F64; 2])?;
+    for (features, of_h) in [(4, DType::F64), (0, DType::F64), (0, DType::F32)] {
+        let results = gru_results(features, [DType::F32, of_h])?;
+        assert_eq!(results.each_ref().map(Tensor::dtype), [DType::F32, of_h, of_h]);
+        for (result, expected) in results.iter().zip(&expected) {
+            let (result, expected) = (values(result), values(expected));
+            let is_near = |(a, b): (&f32, &f32)| (a - b).abs() <= 1e-4 * b.abs().max(1.0);
+            assert!(result.iter().zip(&expected).all(is_near), "{result:?}, {expected:?}");
+        }
+    }
     Ok(())
 }

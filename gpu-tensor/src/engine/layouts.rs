@@ -1,11 +1,11 @@
-//! The layouts that recipes read and write, mostly stored once.
+//! The layouts that recipes read and write, each stored once.
 //!
 //! A graph repeats a few layouts thousands of times. Naming them by number makes a recipe a third
 //! of the size, and keeping recipes costs mostly the cache that they take.
 
-use std::hash::BuildHasher;
 use std::ops::Index;
 
+use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
 use super::Engine;
@@ -13,39 +13,28 @@ use crate::base::Layout;
 
 /// So many layouts take too little of the host's memory to pay for a sweep over every recipe.
 const FEW: usize = 4096;
-const SLOTS: usize = 4096;
 
 /// Valid in a recipe, or until the next [`Engine::sweep_layouts`].
 #[derive(Clone, Copy)]
 pub(crate) struct LayoutId(u32);
 
+#[derive(Default)]
 pub(super) struct Layouts {
     /// Each with its [`Layout::distinct_len`].
-    all: Vec<(Layout, usize)>,
-    /// The latest with each hash. Storing one twice does no harm, so a look-up tries nothing else.
-    latest: Box<[u32; SLOTS]>,
+    all: IndexMap<Layout, usize, FxBuildHasher>,
     /// How many outlived the last sweep.
     survivors: usize,
 }
 
-impl Default for Layouts {
-    fn default() -> Self {
-        Self { all: Vec::new(), latest: Box::new([0; _]), survivors: 0 }
-    }
-}
-
 impl Layouts {
     pub fn intern(&mut self, layout: &Layout) -> LayoutId {
-        let latest = &mut self.latest[FxBuildHasher.hash_one(layout) as usize % SLOTS];
-        if self.all.get(*latest as usize).is_none_or(|(known, _)| known != layout) {
-            *latest = self.all.len() as u32;
-            self.all.push((layout.clone(), layout.distinct_len()));
-        }
-        LayoutId(*latest)
+        let known = self.all.get_index_of(layout);
+        let add = || self.all.insert_full(layout.clone(), layout.distinct_len()).0;
+        LayoutId(known.unwrap_or_else(add) as u32)
     }
 
     pub fn distinct_len(&self, id: LayoutId) -> usize {
-        self.all[id.0 as usize].1
+        self.all[id.0 as usize]
     }
 }
 
@@ -53,7 +42,7 @@ impl Index<LayoutId> for Layouts {
     type Output = Layout;
 
     fn index(&self, id: LayoutId) -> &Layout {
-        &self.all[id.0 as usize].0
+        self.all.as_slice().get_index(id.0 as usize).expect("a sweep renumbers every recipe").0
     }
 }
 
@@ -77,6 +66,21 @@ impl Engine {
 mod tests {
     use super::FEW;
     use crate::{Device, Result, Tensor};
+
+    #[test]
+    fn a_step_that_repeats_stores_no_layout_again() -> Result<()> {
+        let device = Device::cpu().open()?;
+        let line = Tensor::from_slice(&[0f32; FEW], &[FEW], &device)?;
+        let mut counts = [0; 2];
+        for count in &mut counts {
+            for part in 0..1000 {
+                drop(line.narrow(0, part * part % 997, 1 + part % 7)?.exp()?);
+            }
+            *count = device.engine().layouts.all.len();
+        }
+        assert_eq!(counts[0], counts[1]);
+        Ok(())
+    }
 
     #[test]
     fn ever_new_layouts_are_forgotten_and_old_recipes_still_run() -> Result<()> {

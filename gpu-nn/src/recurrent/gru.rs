@@ -44,18 +44,12 @@ pub fn gru(
     })
 }
 
-/// [`gru_span`], and two cases that it refuses but released programs count on.
+/// [`gru_span`], and a case that it refuses but released programs count on.
 #[track_caller]
 fn advance(span: &Span<'_>, h: &Tensor) -> Result<(Tensor, Tensor)> {
     let &Span { input, weights, active, reverse } = span;
     let RecurrentWeights { weight_ih, weight_hh, biases } = weights;
 
-    // An input of no features is as good as one of zeros.
-    if input.shape().last() == Some(&0) {
-        let (input, weight_ih) = (&input.pad(-1, [0, 1], 0)?, weight_ih.pad(-1, [0, 1], 0)?);
-        let weights = &RecurrentWeights { weight_ih, ..weights.clone() };
-        return advance(&Span { input, weights, ..*span }, h);
-    }
     // If one weight alone is `f64`, so is the state. The outputs follow the input's product.
     let is_f64 = |weight: &Tensor| weight.dtype() == DType::F64;
     if is_f64(weight_ih) != is_f64(weight_hh) {

@@ -101,8 +101,7 @@ fn a_language_model_ends_within_3_percent_of_its_f32_loss() -> Result<()> {
 
 /// A GRU's outputs and final state from an input of `features`, with the input's side and the state's side in these
 /// types. Then the gradient of `weight_hh`.
-fn gru_results(features: usize, [of_x, of_h]: [DType; 2]) -> Result<[Tensor; 3]> {
-    let device = &open(Precision::F32)?;
+fn gru_results(device: &Device, features: usize, [of_x, of_h]: [DType; 2]) -> Result<[Tensor; 3]> {
     let draw = |shape: &[usize], dtype| {
         Tensor::randn(shape, DType::F32, device)?.to_dtype(dtype)?.with_grad()
     };
@@ -115,11 +114,10 @@ fn gru_results(features: usize, [of_x, of_h]: [DType; 2]) -> Result<[Tensor; 3]>
     Ok([output, h, gradients.get(&weights[0].weight_hh).unwrap().clone()])
 }
 
-#[test]
-fn a_gru_takes_an_f64_state_beside_f32_inputs_and_inputs_of_no_features() -> Result<()> {
-    let expected = gru_results(4, [DType::F64; 2])?;
+fn odd_grus_agree(open: impl Fn() -> Result<Device>) -> Result<()> {
+    let expected = gru_results(&open()?, 4, [DType::F64; 2])?;
     for (features, of_h) in [(4, DType::F64), (0, DType::F64), (0, DType::F32)] {
-        let results = gru_results(features, [DType::F32, of_h])?;
+        let results = gru_results(&open()?, features, [DType::F32, of_h])?;
         assert_eq!(results.each_ref().map(Tensor::dtype), [DType::F32, of_h, of_h]);
         for (result, expected) in results.iter().zip(&expected) {
             let (result, expected) = (values(result), values(expected));
@@ -128,4 +126,15 @@ fn a_gru_takes_an_f64_state_beside_f32_inputs_and_inputs_of_no_features() -> Res
         }
     }
     Ok(())
+}
+
+#[test]
+fn a_gru_takes_an_f64_state_beside_f32_inputs_and_inputs_of_no_features() -> Result<()> {
+    odd_grus_agree(|| open(Precision::F32))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_gru_takes_an_f64_state_and_inputs_of_no_features_on_a_gpu() -> Result<()> {
+    odd_grus_agree(|| Device::cuda(0).open())
 }

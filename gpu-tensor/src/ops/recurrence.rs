@@ -165,11 +165,7 @@ fn check(cell: Cell, inputs: &[&Tensor], active: Option<&Tensor>, reverse: bool)
         ));
     };
     let steps = if inputs[X].rank() == 3 { inputs[X].shape()[0] } else { 1 };
-    ensure!(
-        steps > 0 && features > 0 && hidden > 0,
-        op,
-        "it needs at least one step, one feature and one hidden unit"
-    );
+    ensure!(steps > 0 && hidden > 0, op, "it needs at least one step and one hidden unit");
     inputs[X].expect_floats(op)?;
     check_shape(op, &[steps, batch, cell.products() * hidden])?;
     let (dtype, gates) = (inputs[X].dtype().widened(), cell.gates() * hidden);

@@ -42,7 +42,12 @@ impl Primitive for SpanForward {
         let (span, [x, _, _, weight_ih, weight_hh]) = (self.0, launch.inputs());
         let projected = all_rows(&launch.outputs[3], weight_ih.shape()[0]);
         let weight_ih = weight_ih.view(|layout| layout.transpose(0, 1));
-        span.multiply(backend, [&all_rows(x, x.shape()[2]), &weight_ih, &projected], false)?;
+        match x.shape()[2] {
+            0 => backend.fill(0.into(), &projected),
+            features => {
+                span.multiply(backend, [&all_rows(x, features), &weight_ih, &projected], false)
+            }
+        }?;
         backend.dispatch(
             |cpu| steps::forward(span, cpu, launch),
             |cuda| match Tiling::chosen(cuda, span, weight_hh, false) {

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use cuda_sys::Architecture;
 
-use super::{Cuda, Grid, Written};
+use super::{Cuda, Grid, Written, lies_in_fours};
 use crate::backend::{Matmul, RawTensor};
 use crate::base::{DType, Result};
 
@@ -41,16 +41,12 @@ impl FewRows {
         let (&[1, m @ 1..=MAX_ROWS, n], k @ MIN_TERMS..) = (output.shape(), a.shape()[2]) else {
             return None;
         };
-        let lies_in_fours = |operand: &RawTensor, along: usize| {
-            let layout = &operand.layout;
-            layout.strides[along] == 1
-                && (layout.offset | layout.strides[3 - along] | k | n).is_multiple_of(4)
-        };
         let along_k = lies_in_fours(b, 1);
         let can_run = a.dtype == DType::F32
             && lies_in_fours(a, 2)
             && (along_k || lies_in_fours(b, 2))
             && output.layout.strides[2] == 1
+            && n.is_multiple_of(4)
             && n.max(k) < 1 << 31;
         // A multiprocessor holds one block, and few may be left idle.
         let (blocks, room) = (n.div_ceil(COLUMNS), cuda.stream().context().multiprocessors());

@@ -49,6 +49,12 @@ pub(crate) fn element(dtype: DType) -> Element {
     }
 }
 
+/// Whether a kernel can read a `[1, rows, columns]` factor four elements at a time `along` an axis.
+fn lies_in_fours(factor: &RawTensor, along: usize) -> bool {
+    let Layout { shape, strides, offset } = &factor.layout;
+    strides[along] == 1 && (offset | shape[along] | strides[3 - along]).is_multiple_of(4)
+}
+
 pub(crate) struct Cuda {
     pub architecture: &'static Architecture,
     pub queue: Queue,

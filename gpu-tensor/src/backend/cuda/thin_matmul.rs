@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Cuda, Grid, WARP, Written};
+use super::{Cuda, Grid, WARP, Written, lies_in_fours};
 use crate::backend::{Matmul, RawTensor};
 use crate::base::{DType, Result};
 
@@ -47,14 +47,12 @@ impl Thin {
         let (&[1, m, n], k) = (output.shape(), a.shape()[2]) else { return None };
         let plain =
             |operand: &RawTensor| operand.dtype == DType::F32 && operand.layout.span() < 1 << 31;
-        let in_fours = |operand: &RawTensor, along: usize, across: usize| {
-            let strides = &operand.layout.strides;
-            strides[along] == 1 && (operand.layout.offset | strides[across] | k).is_multiple_of(4)
-        };
         let few = m * n <= MAX_FEW_RESULTS && m * n * k <= MAX_FEW_PRODUCTS && k <= MAX_FEW_TERMS;
         let thin = match k <= MAX_SHORT {
             true => (m * n.next_multiple_of(THREADS) <= MAX_SHORT_SUMS).then_some(Self::ShortSums),
-            false => (few && in_fours(a, 2, 1) && in_fours(b, 1, 2)).then_some(Self::FewResults),
+            false => {
+                (few && lies_in_fours(a, 2) && lies_in_fours(b, 1)).then_some(Self::FewResults)
+            }
         };
         thin.filter(|_| [a, b, output].into_iter().chain(bias).all(plain))
     }

@@ -34,7 +34,7 @@ generate driver cuda.h "
     cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy
     cuEventCreate cuEventDestroy cuEventRecord cuEventSynchronize cuEventElapsedTime
     cuModuleLoadDataEx cuModuleUnload cuModuleGetFunction cuFuncSetAttribute
-    cuLaunchKernel cuLaunchCooperativeKernel
+    cuLaunchKernel cuLaunchKernelEx
     cuMemGetInfo cuMemAlloc cuMemFree cuMemAllocAsync cuMemFreeAsync cuMemHostRegister cuMemHostUnregister
     cuMemcpyHtoDAsync cuMemcpyDtoHAsync cuMemcpyDtoDAsync cuMemsetD8Async cuPointerGetAttributes
     cuMemGetAllocationGranularity cuMemAddressReserve cuMemAddressFree

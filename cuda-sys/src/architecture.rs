@@ -79,6 +79,11 @@ impl Architecture {
         self.first_arch == 90
     }
 
+    /// Whether a kernel can start while the one before it runs. Graphs can say so from CUDA 12.3 on.
+    pub(crate) fn starts_kernels_early(&self, driver: Version) -> bool {
+        self.first_arch >= 90 && driver >= (12, 3)
+    }
+
     /// Refuses a release of NVRTC or cuBLASLt that does not support these cards.
     pub(crate) fn require_cuda(&self, found: Version) -> Result<()> {
         self.require("CUDA", &self.cuda, found)

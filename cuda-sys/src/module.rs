@@ -28,7 +28,8 @@ struct Found {
     module: Module,
     raw: Shared<cu::CUfunction>,
     name: Box<str>,
-    is_cooperative: bool,
+    /// The attributes that its launches turn on.
+    switches: Vec<cu::CUlaunchAttributeID>,
 }
 
 impl Module {
@@ -61,7 +62,7 @@ impl Module {
         match unsafe { (api.cuModuleGetFunction)(&mut raw, self.0.raw.0, symbol.as_ptr()) } {
             cu::CUDA_SUCCESS => {
                 let (module, raw, name) = (self.clone(), Shared(raw), name.into());
-                Ok(Function(Arc::new(Found { module, raw, name, is_cooperative: false })))
+                Ok(Function(Arc::new(Found { module, raw, name, switches: Vec::new() })))
             }
             status => Err(api.error("cuModuleGetFunction", status, name)),
         }
@@ -114,11 +115,35 @@ impl Function {
     /// The same kernel, launched so that all its blocks run at once and can wait for one another.
     #[doc(hidden)]
     pub fn cooperative(&self) -> Self {
-        Self(Arc::new(Found { is_cooperative: true, ..Found::clone(&self.0) }))
+        self.with(cu::CU_LAUNCH_ATTRIBUTE_COOPERATIVE)
     }
 
-    pub(crate) fn is_cooperative(&self) -> bool {
-        self.0.is_cooperative
+    /// The same kernel, started before the one ahead of it has quite ended, where card and driver can.
+    /// From `sm_90` on, it must run `griddepcontrol.wait` before it touches memory.
+    #[doc(hidden)]
+    pub fn early(&self) -> Self {
+        let context = self.context();
+        match context.architecture().starts_kernels_early(context.driver_version()) {
+            true => self.with(cu::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION),
+            false => self.clone(),
+        }
+    }
+
+    fn with(&self, switch: cu::CUlaunchAttributeID) -> Self {
+        let mut found = Found::clone(&self.0);
+        found.switches.push(switch);
+        Self(Arc::new(found))
+    }
+
+    pub(crate) fn launch_attributes(&self) -> Vec<cu::CUlaunchAttribute> {
+        // Every switch is an `int` at the start of the union.
+        let mut value = cu::CUlaunchAttributeValue::default();
+        value.cooperative = 1;
+        Vec::from_iter(self.0.switches.iter().map(|&id| cu::CUlaunchAttribute {
+            id,
+            pad: [0; 4],
+            value,
+        }))
     }
 
     pub(crate) fn context(&self) -> &Context {

@@ -146,31 +146,22 @@ impl Stream {
     ) -> Result<()> {
         self.context().require_same("the kernel", function.context())?;
         let api = self.enter()?;
-        let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: shared } = config;
-        let (kernel, stream) = (function.raw(), self.raw());
+        let mut attributes = function.launch_attributes();
+        let launch = cu::CUlaunchConfig {
+            gridDimX: config.grid[0],
+            gridDimY: config.grid[1],
+            gridDimZ: config.grid[2],
+            blockDimX: config.block[0],
+            blockDimY: config.block[1],
+            blockDimZ: config.block[2],
+            sharedMemBytes: config.shared_bytes,
+            hStream: self.raw(),
+            numAttrs: attributes.len() as u32,
+            attrs: attributes.as_mut_ptr(),
+        };
         let args = if args.is_empty() { null_mut() } else { args.as_ptr().cast_mut().cast() };
         // SAFETY: the caller's promise. The driver only reads through `args`.
-        let status = unsafe {
-            if function.is_cooperative() {
-                (api.cuLaunchCooperativeKernel)(
-                    kernel, gx, gy, gz, bx, by, bz, shared, stream, args,
-                )
-            } else {
-                (api.cuLaunchKernel)(
-                    kernel,
-                    gx,
-                    gy,
-                    gz,
-                    bx,
-                    by,
-                    bz,
-                    shared,
-                    stream,
-                    args,
-                    null_mut(),
-                )
-            }
-        };
+        let status = unsafe { (api.cuLaunchKernelEx)(&launch, function.raw(), args, null_mut()) };
         if status != cu::CUDA_SUCCESS {
             let detail = format!("launching {} with {config:?}", function.name());
             return Err(api.error("cuLaunchKernel", status, &detail));

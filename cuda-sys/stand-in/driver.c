@@ -258,9 +258,17 @@ int cuLaunchKernel(Kernel kernel, unsigned gx, unsigned gy, unsigned gz, unsigne
     return OK;
 }
 
-int cuLaunchCooperativeKernel(Kernel kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                              unsigned bz, unsigned shared, Object *stream, void **arguments) {
-    return cuLaunchKernel(kernel, gx, gy, gz, bx, by, bz, shared, stream, arguments, NULL);
+enum { PROGRAMMATIC_STREAM_SERIALIZATION = 6 };
+typedef struct { int id; char rest[68]; } Attribute;
+typedef struct { unsigned gx, gy, gz, bx, by, bz, shared; Object *stream; Attribute *attributes; unsigned count; } Launch;
+
+// A test learns of an early launch by making this fail.
+static int start_early(void) { ENTER; return OK; }
+
+int cuLaunchKernelEx(const Launch *it, Kernel kernel, void **arguments, void **extra) {
+    for (unsigned i = 0; i < it->count; i++)
+        if (it->attributes[i].id == PROGRAMMATIC_STREAM_SERIALIZATION) TRY(start_early());
+    return cuLaunchKernel(kernel, it->gx, it->gy, it->gz, it->bx, it->by, it->bz, it->shared, it->stream, arguments, extra);
 }
 
 // Plain memory

@@ -210,6 +210,32 @@ fn failures_name_the_kernel() {
     });
 }
 
+/// Whether the driver is asked to start a kernel early, if it is marked so.
+fn starts_early(driver: &stand_in::StandIn) -> bool {
+    let mut owners = Owners::new(driver, &Context::new(0).unwrap());
+    driver.fail("start_early", 0, cu::CUDA_ERROR_NOT_SUPPORTED);
+    assert_eq!(owners.add_one(1), Ok(2));
+    owners.increment = owners.increment.early();
+    owners.add_one(1).is_err()
+}
+
+#[test]
+fn only_marked_kernels_start_early_and_only_from_hopper_on() {
+    stand_in::run_on_cards(
+        &[60, 89, 90, 120],
+        |_, _| {},
+        |driver, arch| assert_eq!(starts_early(driver), arch >= 90),
+    );
+}
+
+#[test]
+fn no_kernel_starts_early_under_a_driver_whose_graphs_cannot_say_so() {
+    stand_in::run(|driver| {
+        driver.set_version(12, 2);
+        assert!(!starts_early(driver));
+    });
+}
+
 const _: () = {
     const fn shareable<T: Send + Sync>() {}
     shareable::<(Context, Owners, Module, Error, cuda_sys::nvrtc::Compiler)>();

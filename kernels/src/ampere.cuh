@@ -1,7 +1,24 @@
-// Instructions of Ampere and later cards that C++ has no words for. Before sm_80 a copy is made at
-// once, and the rest are not to be used.
+// Reaching global and shared memory, and the instructions of Ampere and later cards that C++ has no
+// words for. Before sm_80 a copy is made at once, and the other instructions are not to be used.
 
 extern __shared__ __align__(16) f32 shared[];
+
+// Hides how a global address came about. The compiler would otherwise merge each offset from it into
+// that sum, and work all of it out afresh at every access.
+template <typename E> DEVICE E* opaque(E* address) {
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+    return address;
+}
+
+// Reads `COUNT` floats from shared memory, `RUN` at a time, with runs `apart` floats apart.
+template <int RUN, int COUNT> DEVICE void read(f32 (&to)[COUNT], const f32* from, int apart = RUN) {
+    struct alignas(4 * RUN) Run { f32 values[RUN]; };
+    UNROLL for (int i = 0; i < COUNT; i += RUN) {
+        const Run run = *(const Run*)(from + i / RUN * apart);
+        UNROLL for (int j = 0; j < RUN; j++) to[i + j] = run.values[j];
+    }
+}
 
 // Starts to copy `COUNT` floats, aligned to their size, into shared memory. Unless they are
 // `present`, nothing is read and zeros arrive.

@@ -206,7 +206,7 @@ struct Block {
 DEVICE f32 if_kept(f32 value, u64 kept, int n, int e) { return kept >> (4 * n + e) & 1 ? value : 0; }
 
 // The softmax is taken on the way: the sums so far are rescaled whenever a row's maximum grows.
-KERNEL(THREADS, BLOCKS) attend(const __grid_constant__ Arguments arguments) {
+KERNEL(attend, Arguments, THREADS, BLOCKS) {
     if (PASS != FORWARD) return;
     const Block block(arguments);
     const f32 scale = arguments.scale * LOG2_E;
@@ -250,7 +250,7 @@ KERNEL(THREADS, BLOCKS) attend(const __grid_constant__ Arguments arguments) {
 }
 
 // A score's gradient is its share times (the share's gradient - the query's dot).
-KERNEL(THREADS, BLOCKS) attend_back(const __grid_constant__ Arguments arguments) {
+KERNEL(attend_back, Arguments, THREADS, BLOCKS) {
     if (PASS == FORWARD) return;
     const Block block(arguments);
     f32 log_sums[2], dots[2];

@@ -6,8 +6,6 @@
 //   TF32       whether to multiply on tensor cores
 //   ALONG_K    whether `b` lies along `k`, as `a` does, or else along `n`
 
-#define UNROLL _Pragma("unroll")
-
 constexpr int THREADS = 256, WARPS = THREADS / WARP, COLUMNS = 32, STRETCH = 128, STAGES = 4;
 // These keep a warp's reads in different banks.
 constexpr int PITCH = STRETCH + (TF32 ? 16 : 4), PITCH_ALONG_N = COLUMNS + 8, SUMS_PITCH = COLUMNS + 4;
@@ -28,24 +26,13 @@ struct Arguments {
     u32 m, n, k, accumulate;
 };
 
-// The compiler would work out the address afresh at each use.
-DEVICE const f32* opaque(const f32* address) {
-    asm("" : "+l"(address));
-    return address;
-}
-
-DEVICE void read_four(f32 (&to)[4], const f32* from) {
-    const float4 four = *(const float4*)from;
-    to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
-}
-
 // A stage holds a stretch of `a`, and then one of `b`. Lines of `b` are shuffled, so that those which a
 // warp reads together are neighbours. A *piece* is 4 terms.
 DEVICE int place_in_a(int row, int piece) { return row * PITCH + 4 * piece; }
 
-// Of line `i` of a square: a piece by the 4 columns from `4 * four` on.
-DEVICE int place_in_b(int four, int piece, int i) {
-    return ROWS * PITCH + (ALONG_K ? (8 * i + four) * PITCH + 4 * piece : (piece / 4 * 16 + 4 * i + piece % 4) * PITCH_ALONG_N + 4 * four);
+// Of the first line of a square: a piece by the 4 columns from `4 * four` on.
+DEVICE int place_in_b(int four, int piece) {
+    return ROWS * PITCH + (ALONG_K ? four * PITCH + 4 * piece : (piece / 4 * 16 + piece % 4) * PITCH_ALONG_N + 4 * four);
 }
 
 constexpr int NEXT_LINE = ALONG_K ? 8 * PITCH : 4 * PITCH_ALONG_N, NEXT_FOUR = ALONG_K ? PITCH : 4, NEXT_PIECE = ALONG_K ? 4 : PITCH_ALONG_N;
@@ -53,7 +40,7 @@ constexpr int NEXT_LINE = ALONG_K ? 8 * PITCH : 4 * PITCH_ALONG_N, NEXT_FOUR = A
 DEVICE void read_square(f32 (&columns)[4][4], const f32* from) {
     UNROLL for (int i = 0; i < 4; i++) {
         f32 line[4];
-        read_four(line, from + i * NEXT_LINE);
+        read<4>(line, from + i * NEXT_LINE);
         UNROLL for (int j = 0; j < 4; j++) (ALONG_K ? columns[i][j] : columns[j][i]) = line[j];
     }
 }
@@ -77,7 +64,7 @@ struct Copies {
     }
 
     DEVICE void start_next(const Arguments& arguments, f32* stage) {
-        f32 *const to_a = stage + place_in_a(warp, lane), *const to_b = stage + place_in_b(four, piece, 0);
+        f32 *const to_a = stage + place_in_a(warp, lane), *const to_b = stage + place_in_b(four, piece);
         UNROLL for (int i = 0; i < 4; i++) start_copy<4>(to_b + i * NEXT_LINE, b[i] + term * (ALONG_K ? 1 : arguments.b.pitch), term + 4 * piece < arguments.k);
         UNROLL for (int i = 0; i < OF_A; i++) {
             if (i + 1 < OF_A || i * WARPS + warp < arguments.m) start_copy<4>(to_a + i * WARPS * PITCH, a[i] + term, term + 4 * lane < arguments.k);
@@ -95,22 +82,25 @@ struct PlainSums {
     const int set = threadIdx.x / 16, down = (threadIdx.x >> 1 & 1) | (threadIdx.x >> 2 & 2), across = (threadIdx.x & 1) | (threadIdx.x >> 1 & 2);
 
     DEVICE void add(const f32* stage) {
-        const f32 *rows = stage + place_in_a(down, 2 * set), *columns = stage + place_in_b(across, 2 * set, 0);
+        const f32 *rows = stage + place_in_a(down, 2 * set), *columns = stage + place_in_b(across, 2 * set);
         f32 a[2][4], b[2][2][4][4];
-        read_four(a[0], rows);
+        read<4>(a[0], rows);
         UNROLL for (int i = 0; i < 4; i++) read_square(b[i / 2][i % 2], columns + i / 2 * NEXT_PIECE + i % 2 * 4 * NEXT_FOUR);
         UNROLL for (int turn = 0; turn < 2 * DOWN; turn++) {
-            const int piece = turn / DOWN, i = turn % DOWN, next = turn + 1;
-            if (next < 2 * DOWN) read_four(a[next % 2], rows + place_in_a(next % DOWN * 4, next / DOWN));
+            const int i = turn / 2, piece = turn % 2, next = turn + 1;
+            if (next < 2 * DOWN) read<4>(a[next % 2], rows + place_in_a(next / 2 * 4, next % 2));
             UNROLL for (int term = 0; term < 4; term++) {
-                UNROLL for (int j = 0; j < 8; j++) sums[i][j] = fmaf(a[turn % 2][term], b[piece][j / 4][j % 4][term], sums[i][j]);
+                UNROLL for (int j = 0; j < 8; j++) sums[i][j] = fmaf(a[piece][term], b[piece][j / 4][j % 4][term], sums[i][j]);
             }
+            // Keeps the compiler from mixing turns: a product takes one cycle only if it shares a factor with the last.
+            __syncwarp();
         }
     }
 
+    // Without the addition, the wide stores would tie each sum to the register bank of its factors.
     DEVICE void store(f32* all) const {
         UNROLL for (int i = 0; i < DOWN; i++) {
-            UNROLL for (int j = 0; j < 8; j++) all[(set * ROWS + down + 4 * i) * SUMS_PITCH + 4 * across + j / 4 * 16 + j % 4] = sums[i][j];
+            UNROLL for (int j = 0; j < 8; j++) all[(set * ROWS + down + 4 * i) * SUMS_PITCH + 4 * across + j / 4 * 16 + j % 4] = sums[i][j] + 0.0f;
         }
     }
 };
@@ -126,10 +116,10 @@ struct TensorSums {
         const f32* rows = stage + place_in_a(g, 4 * set + q);
         f32 b[4][4], a[4];
         u32 left[2][2][4];
-        read_square(b, stage + place_in_b(g, 4 * set + q, 0));
+        read_square(b, stage + place_in_b(g, 4 * set + q));
         UNROLL for (int i = 0; i < 16; i++) left[i / 8][i / 4 % 2][i % 4] = to_tf32(b[i / 8 * 2 + i % 2][i / 2 % 4]);
         UNROLL for (int i = 0; i < ROWS / 8; i++) {
-            read_four(a, rows + 8 * i * PITCH);
+            read<4>(a, rows + 8 * i * PITCH);
             UNROLL for (int step = 0; step < 2; step++) {
                 const u32 right[2] = {to_tf32(a[2 * step]), to_tf32(a[2 * step + 1])};
                 UNROLL for (int half = 0; half < 2; half++) mma(sums[i][half], left[half][step], right);
@@ -176,7 +166,7 @@ template <typename Sums> DEVICE void multiply(const Arguments& arguments) {
     }
 }
 
-KERNEL(THREADS, 1) few_rows(const Arguments arguments) {
+KERNEL(few_rows, Arguments, THREADS, 1) {
     if constexpr (TF32) {
         multiply<TensorSums>(arguments);
     } else {

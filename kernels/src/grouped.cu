@@ -13,7 +13,6 @@
 // There is too little arithmetic for tensor cores to matter, so the aim is to read memory once. Threads
 // side by side read neighbours, and each reuses what it has loaded for all the rows that need it.
 
-#define UNROLL _Pragma("unroll")
 constexpr int THREADS = 256, TAPS = TAPS_DOWN * TAPS_ACROSS;
 constexpr bool SPANS_GROUPS = PACK > RESULTS;
 
@@ -85,7 +84,7 @@ struct Place {
     }
 };
 
-KERNEL(THREADS, 3) grouped(const Arguments arguments) {
+KERNEL(grouped, Arguments, THREADS, 3) {
     if (FOR_WEIGHT) return;
     u32 number = blockIdx.x * THREADS + threadIdx.x;
     if (number >= arguments.count) return;
@@ -118,7 +117,7 @@ KERNEL(THREADS, 3) grouped(const Arguments arguments) {
 }
 
 // Each row of the grid sums over a share of the places, with the result's gradient as `result`.
-KERNEL(THREADS) grouped_weight(const Arguments arguments) {
+KERNEL(grouped_weight, Arguments, THREADS) {
     if (!FOR_WEIGHT) return;
     constexpr int WALKERS = THREADS / CHANNEL_LANES;
     Place place;

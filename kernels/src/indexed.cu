@@ -32,7 +32,7 @@ struct Parameter : Arguments {
 };
 
 // The loops visit every element of `dense`.
-KERNEL(THREADS) gather(const Parameter arguments) {
+KERNEL(gather, Parameter, THREADS) {
     const u64 first = (u64)blockIdx.x * THREADS * ITEMS + threadIdx.x;
     Index offsets[ITEMS][3] = {};
     i64 numbers[ITEMS];
@@ -51,13 +51,13 @@ KERNEL(THREADS) gather(const Parameter arguments) {
 }
 
 // The same loops, where `sparse` is all zeros and no line has an index twice.
-KERNEL(THREADS) scatter_distinct(const Parameter arguments) {
+KERNEL(scatter_distinct, Parameter, THREADS) {
     Index offset[3] = {};
     if (arguments.find(offset)) arguments.entry(offset[SPARSE], arguments.index[offset[INDEX]]) = arguments.dense[offset[DENSE]];
 }
 
 // The loops visit every line along the indexed axis, and a thread walks its whole line in order.
-KERNEL(THREADS) scatter_lines(const Parameter arguments) {
+KERNEL(scatter_lines, Parameter, THREADS) {
     Index offset[3] = {};
     if (!arguments.find(offset)) return;
     for (u64 place = 0; place < arguments.length; place++) {
@@ -67,7 +67,7 @@ KERNEL(THREADS) scatter_lines(const Parameter arguments) {
 }
 
 // Writes each index to `dense` as a valid u32, to be sorted.
-KERNEL(THREADS) make_keys(const Parameter arguments) {
+KERNEL(make_keys, Parameter, THREADS) {
     Index offset[3] = {};
     if (arguments.find(offset)) ((u32*)arguments.dense)[offset[DENSE]] = (u32)arguments.check.clamp(arguments.index[offset[INDEX]], arguments.entries);
 }

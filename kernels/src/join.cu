@@ -16,7 +16,7 @@ struct Arguments {
     Stretch runs[MAX_RUNS];
 };
 
-KERNEL(THREADS) join(const Arguments arguments) {
+KERNEL(join, Arguments, THREADS) {
     const Stretch run = arguments.runs[blockIdx.y];
     const u32 first = blockIdx.x * (THREADS * WORDS_PER_THREAD) + threadIdx.x;
     uint4 words[WORDS_PER_THREAD];

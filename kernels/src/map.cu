@@ -15,7 +15,7 @@ struct Parameter : Arguments {
     Loops<RANK, OPERANDS> loops;
 };
 
-KERNEL(THREADS) map(const Parameter arguments) {
+KERNEL(map, Parameter, THREADS) {
     if (arguments.fault && arguments.fault->check) return;
     // Either way, each access of a warp is to consecutive elements.
     const Index block = (Index)blockIdx.x * (THREADS * GROUP);

@@ -31,15 +31,6 @@ constexpr int TERM_WEIGHTS = IN_ROWS * OUT_ROWS;
 
 typedef Panel<IN_ROWS, PITCH, INPUTS> Inputs;
 
-// Reads `COUNT` floats from shared memory, `RUN` at a time, with runs `apart` floats apart.
-template <int RUN, int COUNT> DEVICE void read(f32 (&to)[COUNT], const f32* from, int apart) {
-    struct alignas(4 * RUN) Run { f32 values[RUN]; };
-    UNROLL for (int i = 0; i < COUNT; i += RUN) {
-        const Run run = *(const Run*)(from + i / RUN * apart);
-        UNROLL for (int j = 0; j < RUN; j++) to[i + j] = run.values[j];
-    }
-}
-
 // In f32 a warp takes every `GROUPS`th output, and a lane every 32nd run of positions. All lanes
 // read the same weights.
 struct PlainSums {
@@ -56,7 +47,7 @@ struct PlainSums {
             if (Inputs::channel_of(row) >= INPUTS) continue;
             f32 x[COLUMNS], w[THREAD_ROWS];
             read<RUN>(x, inputs.row(row) + first_column, WARP * RUN);
-            read<4>(w, weights + row * OUT_ROWS + group * THREAD_ROWS, 4);
+            read<4>(w, weights + row * OUT_ROWS + group * THREAD_ROWS);
             // To and fro, so that each product shares an operand with the last and saves a register read.
             UNROLL for (int j = 0; j < COLUMNS; j++) {
                 UNROLL for (int step = 0; step < THREAD_ROWS; step++) {
@@ -190,7 +181,7 @@ template <typename Sums> DEVICE void convolve(const Arguments& arguments) {
     }
 }
 
-NARROW_KERNEL narrow_conv(const Arguments arguments) {
+KERNEL(narrow_conv, Arguments, THREADS, RESIDENT) {
     if constexpr (TF32) {
         convolve<TensorSums>(arguments);
     } else {

@@ -9,9 +9,6 @@
 //   STAGES                   the buffers that it fills in turn
 //   SKEWED                   see `Panel`
 
-#define UNROLL _Pragma("unroll")
-#define NARROW_KERNEL extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
-
 constexpr int WARPS = THREADS / WARP;
 constexpr int IN_PANELS = (INPUTS + IN_ROWS - 1) / IN_ROWS;
 constexpr int OUT_PANELS = (OUTPUTS + OUT_ROWS - 1) / OUT_ROWS;

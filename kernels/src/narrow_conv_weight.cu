@@ -161,7 +161,7 @@ template <typename Sums> DEVICE void correlate(const Arguments& arguments) {
     }
 }
 
-NARROW_KERNEL narrow_conv_weight(const Arguments arguments) {
+KERNEL(narrow_conv_weight, Arguments, THREADS, RESIDENT) {
     if constexpr (TF32) {
         correlate<TensorSums>(arguments);
     } else {
@@ -170,7 +170,7 @@ NARROW_KERNEL narrow_conv_weight(const Arguments arguments) {
 }
 
 // A block takes 32 sums, and each of its 32 warps every 32nd part.
-KERNEL(WARP * WARP) narrow_conv_fold(const Arguments arguments) {
+KERNEL(narrow_conv_fold, Arguments, WARP * WARP) {
     __shared__ f32 totals[WARP][WARP];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, i = blockIdx.x * WARP + lane;
     f32 total = 0;

@@ -164,7 +164,7 @@ template <typename Visit> DEVICE void each_window(const Arguments& arguments, co
     }
 }
 
-KERNEL(THREADS) pool_max(const Arguments arguments) {
+KERNEL(pool_max, Arguments, THREADS) {
     Work work;
     if (!work.find(arguments, arguments.down.count, arguments.across.count)) return;
     Lanes<Real> best;
@@ -187,7 +187,7 @@ KERNEL(THREADS) pool_max(const Arguments arguments) {
     work.taps.store(work.row, work.column, chosen);
 }
 
-KERNEL(THREADS) pool_pick(const Arguments arguments) {
+KERNEL(pool_pick, Arguments, THREADS) {
     Work work;
     if (!work.find(arguments, arguments.down.count, arguments.across.count)) return;
     const Lanes<Tap> chosen = work.taps.load(work.row, work.column);
@@ -201,7 +201,7 @@ KERNEL(THREADS) pool_pick(const Arguments arguments) {
     work.y.store(work.row, work.column, picked.as<T>());
 }
 
-KERNEL(THREADS) pool_place(const Arguments arguments) {
+KERNEL(pool_place, Arguments, THREADS) {
     Work work;
     if (!work.find(arguments, arguments.down.len, arguments.across.len)) return;
     Lanes<Real> sum = {};
@@ -216,7 +216,7 @@ KERNEL(THREADS) pool_place(const Arguments arguments) {
     work.x.store(work.row, work.column, sum.as<T>());
 }
 
-KERNEL(THREADS) pool_average(const Arguments arguments) {
+KERNEL(pool_average, Arguments, THREADS) {
     Work work;
     if (!work.find(arguments, arguments.down.count, arguments.across.count)) return;
     Lanes<Real> sum = {};
@@ -230,7 +230,7 @@ KERNEL(THREADS) pool_average(const Arguments arguments) {
     work.y.store(work.row, work.column, sum.as<T>());
 }
 
-KERNEL(THREADS) pool_spread(const Arguments arguments) {
+KERNEL(pool_spread, Arguments, THREADS) {
     Work work;
     if (!work.find(arguments, arguments.down.len, arguments.across.len)) return;
     Lanes<Real> sum = {};

@@ -14,8 +14,25 @@ typedef double f64;
 #endif
 
 #define DEVICE __device__ __forceinline__
-// The threads of a block, and then perhaps the blocks that must fit on a multiprocessor.
-#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+#define UNROLL _Pragma("unroll")
+
+// From Hopper on, a kernel is started as the one before it ends, without waiting for that one's writes
+// to land. That hides the time that starting takes, but it must then wait for them itself.
+DEVICE void await_earlier_kernels() {
+#if KERNEL_ARCH >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Heads a kernel's body, in which its one parameter is `arguments`. After that one's type come the
+// threads of a block, and then perhaps the blocks that must fit on a multiprocessor.
+#define KERNEL(name, Type, ...) \
+    DEVICE void name##_body(const Type& arguments); \
+    extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const Type arguments) { \
+        await_earlier_kernels(); \
+        name##_body(arguments); \
+    } \
+    DEVICE void name##_body(const Type& arguments)
 
 constexpr int WARP = 32;
 constexpr u32 WHOLE_WARP = 0xffffffffu;

@@ -20,7 +20,7 @@ template <typename E> struct Strided {
     const E* data;
     u64 strides[3];
 
-    DEVICE f32 operator()(u64 time, u64 row, u64 column) const { return data[time * strides[0] + row * strides[1] + column * strides[2]]; }
+    DEVICE const E* at(u64 time, u64 row, u64 column) const { return data + time * strides[0] + row * strides[1] + column * strides[2]; }
 };
 
 // [any, batch, PARTS * HIDDEN], contiguous.
@@ -47,6 +47,17 @@ struct Arguments {
     Dense<f32> d_h0, d_c0;
 };
 
+// A thread's cells in one array at one time.
+template <typename E> struct Cells {
+    const Member& member;
+    E* const first;
+    const u64 pitch;
+
+    DEVICE E& at(int cell, int part) const { return first[16 * cell * pitch + part * HIDDEN]; }
+    DEVICE f32 load(int cell, int part = 0) const { return member.has(cell) ? (f32)at(cell, part) : 0.0f; }
+    DEVICE void store(f32 value, int cell, int part = 0) const { if (member.has(cell)) at(cell, part) = value; }
+};
+
 struct Span : Member {
     const Arguments& arguments;
 
@@ -54,26 +65,20 @@ struct Span : Member {
 
     DEVICE u64 time(int step) const { return arguments.reverse ? arguments.steps - 1 - step : step; }
 
+    template <typename E, int PARTS> DEVICE Cells<E> cells(Dense<E, PARTS> all, u64 time = 0) const {
+        return {*this, opaque(all.data + (time * arguments.batch + row()) * (PARTS * HIDDEN) + unit), PARTS * HIDDEN};
+    }
+
+    template <typename E> DEVICE Cells<const E> cells(const Strided<E>& all, u64 time = 0) const {
+        return {*this, opaque(all.at(time, row(), unit)), all.strides[1]};
+    }
+
     // `c` after `step`, which may be -1.
-    DEVICE Dense<f32> c_after(int step) const {
-        if (step < 0) return arguments.c0;
-        if (step + 1 == arguments.steps) return arguments.c_last;
-        return {arguments.c_inner.data + (u64)step * arguments.batch * HIDDEN};
+    DEVICE Cells<f32> c_after(int step) const {
+        const Dense<f32> c0 = arguments.c0, inner = arguments.c_inner, last = arguments.c_last;
+        const bool is_last = step + 1 == arguments.steps;
+        return cells(Dense<f32>{step < 0 ? c0.data : is_last ? last.data : inner.data}, step < 0 || is_last ? 0u : (u32)step);
     }
-
-    template <typename E, int PARTS> DEVICE E& at(Dense<E, PARTS> all, u64 time, int cell, int part) const {
-        return (all.data + (time * arguments.batch + row(0)) * (PARTS * HIDDEN) + unit)[(16 * cell * PARTS + part) * HIDDEN];
-    }
-
-    template <typename E, int PARTS> DEVICE f32 load(Dense<E, PARTS> all, u64 time, int cell, int part = 0) const {
-        return has(cell) ? (f32)at(all, time, cell, part) : 0.0f;
-    }
-
-    template <typename E, int PARTS> DEVICE void store(f32 value, Dense<E, PARTS> all, u64 time, int cell, int part = 0) const {
-        if (has(cell)) at(all, time, cell, part) = value;
-    }
-
-    template <typename E> DEVICE f32 load(const Strided<E>& all, u64 time, int cell) const { return has(cell) ? all(time, row(cell), unit) : 0.0f; }
 };
 
 #define EACH_CELL UNROLL for (int cell = 0; cell < CELLS; cell++)
@@ -83,32 +88,25 @@ template <typename Weights> DEVICE void forward(const Arguments& arguments) {
     constexpr int BIASES = GRADIENTS, STATE = BIASES + 2 * GATES;
     Span span(arguments);
     // The first two of `out` are `h` and `c`.
-    f32 in[CELLS][STATE + 3], out[CELLS][2 + KEPT], biases[2 * GATES];
-    const auto publish = [&] {
-        EACH_CELL span.publish(cell, 0, out[cell][0]);
-        span.arrive();
-    };
-    const auto store = [&](int step) {
-        EACH_CELL {
-            span.store(out[cell][0], arguments.hs, span.time(step), cell);
-            span.store(out[cell][1], span.c_after(step), 0, cell);
-            EACH(part, KEPT) span.store(out[cell][2 + part], arguments.gates, span.time(step), cell, part);
-        }
+    f32 in[CELLS][STATE + 3] = {}, out[CELLS][2 + KEPT], biases[2 * GATES];
+    const auto publish = [&] { span.publish([&](int cell, int) { return out[cell][0]; }); };
+    const auto store = [&](int step, int cell) {
+        span.cells(arguments.hs, span.time(step)).store(out[cell][0], cell);
+        span.c_after(step).store(out[cell][1], cell);
+        EACH(part, KEPT) span.cells(arguments.gates, span.time(step)).store(out[cell][2 + part], cell, part);
     };
 
-    EACH_CELL out[cell][0] = span.load(arguments.h0, 0, cell), out[cell][1] = span.load(arguments.c0, 0, cell);
+    EACH_CELL out[cell][0] = span.cells(arguments.h0).load(cell), out[cell][1] = span.cells(arguments.c0).load(cell);
     publish();
-    EACH(i, 2 * GATES) biases[i] = span.unit < HIDDEN ? arguments.biases[i / GATES](0, 0, i % GATES * HIDDEN + span.unit) : 0.0f;
+    EACH(i, 2 * GATES) biases[i] = span.unit < HIDDEN ? *arguments.biases[i / GATES].at(0, 0, i % GATES * HIDDEN + span.unit) : 0.0f;
     const Weights weights(arguments.weight);
 #pragma unroll 1
     for (int step = 0; step < arguments.steps; step++) {
         if (step > 0) publish();
-        span.multiply(weights, [&] {
-            EACH_CELL {
-                EACH(gate, GATES) in[cell][gate] = span.load(arguments.gates, span.time(step), cell, gate);
-                if (MASKED) in[cell][STATE + 1] = span.load(arguments.active, span.time(step), cell);
-            }
-            if (step > 0) store(step - 1);
+        span.multiply(weights, [&](int cell) {
+            EACH(gate, GATES) in[cell][gate] = span.cells(arguments.gates, span.time(step)).load(cell, gate);
+            if (MASKED) in[cell][STATE + 1] = span.cells(arguments.active, span.time(step)).load(cell);
+            if (step > 0) store(step - 1, cell);
         });
         EACH_CELL {
             EACH(gate, GATES) in[cell][BIASES - GATES + gate] = span.result(cell, gate) + (MERGES ? in[cell][gate] : -0.0f);
@@ -117,19 +115,17 @@ template <typename Weights> DEVICE void forward(const Arguments& arguments) {
             formula(in[cell], out[cell]);
         }
     }
-    store(arguments.steps - 1);
+    EACH_CELL store(arguments.steps - 1, cell);
 }
 
 template <typename Weights> DEVICE void backward(const Arguments& arguments) {
     Span span(arguments);
     f32 in[CELLS][KEPT + 6], out[CELLS][GRADIENTS + 2], d_h[CELLS] = {}, d_c[CELLS];
-    const auto load = [&](int step) {
-        EACH_CELL {
-            EACH(part, KEPT) in[cell][part] = span.load(arguments.gates, span.time(step), cell, part);
-            EACH(i, 2) in[cell][KEPT + i] = span.load(span.c_after(step - i), 0, cell);
-            in[cell][KEPT + 2] = span.load(arguments.d_hs, span.time(step), cell);
-            if (MASKED) in[cell][KEPT + 5] = span.load(arguments.active, span.time(step), cell);
-        }
+    const auto load = [&](int step, int cell) {
+        EACH(part, KEPT) in[cell][part] = span.cells(arguments.gates, span.time(step)).load(cell, part);
+        EACH(i, 2) in[cell][KEPT + i] = span.c_after(step - i).load(cell);
+        in[cell][KEPT + 2] = span.cells(arguments.d_hs, span.time(step)).load(cell);
+        if (MASKED) in[cell][KEPT + 5] = span.cells(arguments.active, span.time(step)).load(cell);
     };
     const auto differentiate = [&] {
         EACH_CELL {
@@ -137,25 +133,24 @@ template <typename Weights> DEVICE void backward(const Arguments& arguments) {
             formula(in[cell], out[cell]);
             d_c[cell] = out[cell][GRADIENTS], d_h[cell] = MASKED ? out[cell][GRADIENTS + 1] : 0.0f;
         }
-        EACH_CELL EACH(gate, GATES) span.publish(cell, gate, out[cell][GRADIENTS - GATES + gate]);
-        span.arrive();
+        span.publish([&](int cell, int gate) { return out[cell][GRADIENTS - GATES + gate]; });
     };
 
-    EACH_CELL d_c[cell] = span.load(arguments.d_c_last, 0, cell);
-    load(arguments.steps - 1);
+    EACH_CELL d_c[cell] = span.cells(arguments.d_c_last).load(cell);
+    EACH_CELL load(arguments.steps - 1, cell);
     differentiate();
     const Weights weights(arguments.weight);
 #pragma unroll 1
     for (int step = arguments.steps - 1;; step--) {
-        span.multiply(weights, [&] {
-            EACH_CELL EACH(part, GRADIENTS) span.store(out[cell][part], arguments.d_gates, span.time(step), cell, part);
-            if (step > 0) load(step - 1);
+        span.multiply(weights, [&](int cell) {
+            EACH(part, GRADIENTS) span.cells(arguments.d_gates, span.time(step)).store(out[cell][part], cell, part);
+            if (step > 0) load(step - 1, cell);
         });
         EACH_CELL d_h[cell] += span.result(cell, 0);
         if (step == 0) break;
         differentiate();
     }
-    EACH_CELL span.store(d_h[cell], arguments.d_h0, 0, cell), span.store(d_c[cell], arguments.d_c0, 0, cell);
+    EACH_CELL span.cells(arguments.d_h0).store(d_h[cell], cell), span.cells(arguments.d_c0).store(d_c[cell], cell);
 }
 
 template <typename Weights> DEVICE void run(const Arguments& arguments) {
@@ -166,7 +161,7 @@ template <typename Weights> DEVICE void run(const Arguments& arguments) {
     }
 }
 
-KERNEL(THREADS, 1) recur(const Arguments arguments) {
+KERNEL(recur, Arguments, THREADS, 1) {
     if constexpr (TENSOR_CORES) {
         run<TensorWeights>(arguments);
     } else {

@@ -11,9 +11,7 @@
 //   SLICE              the 4-byte words of a published row that one warp multiplies
 //   STAGES             the tiles of 8 rows that a warp fetches ahead
 
-#define UNROLL _Pragma("unroll")
-
-constexpr int THREADS = 256, WARPS = THREADS / WARP, UNITS = 16, TILE = 8, MAX_ROWS = 16 * CELLS;
+constexpr int THREADS = 256, WARPS = THREADS / WARP, UNITS = 16, TILE = 8, MAX_ROWS = 16 * CELLS, TILES = MAX_ROWS / TILE;
 constexpr int TEAM = (HIDDEN + UNITS - 1) / UNITS, PADDED = TEAM * UNITS;
 // A published row has this many numbers for each unit, and a block's product has that many.
 constexpr int PUBLISHED = BACKWARD ? GATES : 1, RESULTS = BACKWARD ? 1 : GATES;
@@ -123,34 +121,39 @@ struct PlainWeights {
         }
     }
 
+    // Sums are added up a turn after they are made. In the same turn the compiler would hurry some of them
+    // on, but a product takes one cycle only if it shares a factor with the last.
     DEVICE void multiply(const f32* tile, int rows, f32* results) const {
         tile += 4 * along, results += across * OWN + along % PARTS * KEPT;
-        // The last read ahead is past the tile, but within shared memory.
-        float4 ahead = *(const float4*)tile;
+        f32 sums[ROWS_AT_ONCE][OWN] = {};
 #pragma unroll 1
-        for (int row = 0; row < rows; row += ROWS_AT_ONCE) {
-            f32 sums[ROWS_AT_ONCE][OWN] = {};
+        for (int row = 0; row < rows; row += ROWS_AT_ONCE, tile += ROWS_AT_ONCE * TILE_PITCH) {
+            f32 terms[PIECES][ROWS_AT_ONCE][4];
+            read<4>(terms[0][0], tile);
+            if (row > 0) add_up(sums, results), results += ROWS_AT_ONCE * SUMS_PITCH;
             UNROLL for (int turn = 0; turn < PIECES * ROWS_AT_ONCE; turn++) {
-                const int piece = turn / ROWS_AT_ONCE, r = turn % ROWS_AT_ONCE, next = turn + 1;
-                const f32 terms[4] = {ahead.x, ahead.y, ahead.z, ahead.w};
-                if (next < PIECES * ROWS_AT_ONCE) ahead = *(const float4*)(tile + next % ROWS_AT_ONCE * TILE_PITCH + next / ROWS_AT_ONCE * 4 * ALONG);
-                else ahead = *(const float4*)(tile += ROWS_AT_ONCE * TILE_PITCH);
+                const int piece = turn / ROWS_AT_ONCE, r = turn % ROWS_AT_ONCE;
+                if (turn > 0) read<4>(terms[piece][r], tile + r * TILE_PITCH + 4 * ALONG * piece);
                 UNROLL for (int j = 0; j < 4; j++) {
-                    UNROLL for (int i = 0; i < OWN; i++) sums[r][i] = fmaf(terms[j], weights[piece][i][j], sums[r][i]);
+                    UNROLL for (int i = 0; i < OWN; i++) sums[r][i] = fmaf(terms[piece][r][j], weights[piece][i][j], piece + j > 0 ? sums[r][i] : 0.0f);
                 }
             }
-            UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
-                f32(&sum)[OWN] = sums[r];
-                UNROLL for (int bit = PARTS / 2; bit > 0; bit /= 2) {
-                    UNROLL for (int i = 0; i < OWN; i++) if (i < bit * KEPT) sum[i] += __shfl_xor_sync(WHOLE_WARP, sum[i + bit * KEPT], bit * ACROSS);
-                }
-                UNROLL for (int i = 0; i < KEPT; i++) {
-                    UNROLL for (int bit = PARTS; bit < ALONG; bit *= 2) sum[i] += __shfl_xor_sync(WHOLE_WARP, sum[i], bit * ACROSS);
-                }
+        }
+        add_up(sums, results);
+    }
+
+    DEVICE void add_up(f32 (&sums)[ROWS_AT_ONCE][OWN], f32* results) const {
+        UNROLL for (int r = 0; r < ROWS_AT_ONCE; r++) {
+            f32(&sum)[OWN] = sums[r];
+            UNROLL for (int bit = PARTS / 2; bit > 0; bit /= 2) {
+                UNROLL for (int i = 0; i < OWN; i++) if (i < bit * KEPT) sum[i] += __shfl_xor_sync(WHOLE_WARP, sum[i + bit * KEPT], bit * ACROSS);
             }
-            UNROLL for (int i = 0; i < ROWS_AT_ONCE * KEPT; i++) {
-                if (along < PARTS) results[(row + i / KEPT) * SUMS_PITCH + i % KEPT] = sums[i / KEPT][i % KEPT];
+            UNROLL for (int i = 0; i < KEPT; i++) {
+                UNROLL for (int bit = PARTS; bit < ALONG; bit *= 2) sum[i] += __shfl_xor_sync(WHOLE_WARP, sum[i], bit * ACROSS);
             }
+        }
+        UNROLL for (int i = 0; i < ROWS_AT_ONCE * KEPT; i++) {
+            if (along < PARTS) results[i / KEPT * SUMS_PITCH + i % KEPT] = sums[i / KEPT][i % KEPT];
         }
     }
 };
@@ -180,51 +183,59 @@ struct Member {
 
     // Within the team. The two rows of a warp are four apart, so that their sums lie in different banks.
     static DEVICE int place(int cell) { return 16 * cell + threadIdx.x / 128 * 8 + threadIdx.x / WARP % 4 + threadIdx.x / UNITS % 2 * 4; }
-    DEVICE u64 row(int cell) const { return first_row + place(cell); }
+    // That of the first cell, in the batch.
+    DEVICE u32 row() const { return first_row + place(0); }
     DEVICE bool has(int cell) const { return place(cell) < rows && (HIDDEN == PADDED || unit < HIDDEN); }
 
-    DEVICE void publish(int cell, int part, f32 value) const {
-        if (TENSOR_CORES && sizeof(T) == 4) value = __uint_as_float(to_tf32(value));
-        if (place(cell) < rows) published[(half * MAX_ROWS + place(cell)) * TERMS + part * PADDED + unit] = has(cell) ? value : 0.0f;
-    }
-
-    // Says that the block has published. The team's additions come to 2^31, so the last flips that bit.
-    DEVICE void arrive() {
+    // Publishes each `value(cell, part)`, and says so. The team's additions come to 2^31, so the last flips that bit.
+    template <typename Values> DEVICE void publish(Values value) {
+        T* const to = opaque(published + (half * MAX_ROWS + place(0)) * TERMS + unit);
+        UNROLL for (int i = 0; i < CELLS * PUBLISHED; i++) {
+            const int cell = i / PUBLISHED, part = i % PUBLISHED;
+            f32 term = HIDDEN == PADDED || unit < HIDDEN ? value(cell, part) : 0.0f;
+            if (TENSOR_CORES && sizeof(T) == 4) term = __uint_as_float(to_tf32(term));
+            if (place(cell) < rows) to[16 * cell * TERMS + part * PADDED] = term;
+        }
         __syncthreads();
         const u32 share = blockIdx.x % TEAM == 0 ? (1u << 31) - (TEAM - 1) : 1;
         if (threadIdx.x == 0) count_before = add_and_release(counter, share);
     }
 
-    // Waits until the whole team has arrived, and multiplies what it published. `meanwhile` runs while
-    // that is on its way: any earlier, its loads and stores would hold up the arrival.
+    // Waits until the whole team has published, and multiplies that. `meanwhile(cell)` runs between tiles, at
+    // least for the cells that have a row. Any earlier, its loads and stores would hold up the publishing.
     template <typename Weights, typename Work> DEVICE void multiply(const Weights& weights, Work meanwhile) {
+        constexpr int ACROSS = SLICE % 32 == 0 ? 8 : 4, DOWN = WARP / ACROSS;
+        const int warp = threadIdx.x / WARP, down = threadIdx.x % WARP / ACROSS, across = threadIdx.x % ACROSS * 4;
+        f32* const stages = shared + warp * STAGES * STAGE;
+        const f32* from = opaque((const f32*)published + (half * MAX_ROWS + down) * WORDS + warp * SLICE + across);
+        int rows_left = rows - down;
+        const auto fetch_next = [&](int stage) {
+            f32* const to = stages + stage * STAGE + down * TILE_PITCH + across;
+            UNROLL for (int row = 0; row < TILE; row += DOWN) {
+                UNROLL for (int word = 0; word < SLICE; word += 4 * ACROSS) {
+                    const bool present = row < rows_left && (WARPS * SLICE == WORDS || warp * SLICE + across + word < WORDS);
+                    start_copy<4>(to + row * TILE_PITCH + word, from + row * WORDS + word, present);
+                }
+            }
+            from += TILE * WORDS, rows_left -= TILE;
+        };
+
         if (threadIdx.x == 0) while ((acquire(counter) ^ count_before) >> 31 == 0) {}
         __syncthreads();
 
-        constexpr int ACROSS = SLICE % 32 == 0 ? 8 : 4, DOWN = WARP / ACROSS;
-        const int warp = threadIdx.x / WARP, down = threadIdx.x % WARP / ACROSS, across = threadIdx.x % ACROSS * 4;
-        const f32* from = (const f32*)published + (half * MAX_ROWS + down) * WORDS + warp * SLICE + across;
-        f32* const stages = shared + warp * STAGES * STAGE;
-        const auto fetch = [&](int first, int stage) {
-            UNROLL for (int row = 0; row < TILE; row += DOWN) {
-                UNROLL for (int word = 0; word < SLICE; word += 4 * ACROSS) {
-                    const bool present = first + row + down < rows && (WARPS * SLICE == WORDS || warp * SLICE + across + word < WORDS);
-                    start_copy<4>(stages + stage * STAGE + (row + down) * TILE_PITCH + across + word, from + (first + row) * WORDS + word, present);
-                }
-            }
-        };
         UNROLL for (int stage = 0; stage < STAGES; stage++) {
-            if (stage * TILE < rows) fetch(stage * TILE, stage);
+            if (stage * TILE < rows) fetch_next(stage);
             close_copies();
         }
-        meanwhile();
-#pragma unroll 1
-        for (int first = 0, stage = 0; first < rows; first += TILE, stage = stage + 1 == STAGES ? 0 : stage + 1) {
+        UNROLL for (int tile = 0; tile < TILES; tile++) {
+            const int first = tile * TILE, stage = tile % STAGES;
+            if (first >= rows) break;
+            if (tile < CELLS) meanwhile(tile);
             await_copies<STAGES - 1>();
             __syncwarp();
             weights.multiply(stages + stage * STAGE, min(TILE, rows - first), shared + FIRST_SUM + (warp * MAX_ROWS + first) * SUMS_PITCH);
             __syncwarp();
-            if (STAGES * TILE < MAX_ROWS && first + STAGES * TILE < rows) fetch(first + STAGES * TILE, stage);
+            if (tile + STAGES < TILES && first + STAGES * TILE < rows) fetch_next(stage);
             close_copies();
         }
         half ^= 1;

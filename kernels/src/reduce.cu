@@ -30,7 +30,7 @@ template <int COUNT> DEVICE T fold_all(const T* values) {
     else return fold(fold_all<COUNT / 2>(values), fold_all<COUNT / 2>(values + COUNT / 2));
 }
 
-KERNEL(THREADS) reduce(const Parameter arguments) {
+KERNEL(reduce, Parameter, THREADS) {
     const u32 lanes = (u32)arguments.lanes, slots = THREADS / lanes;
     const u32 lane = ALONG_MEMORY ? threadIdx.x % lanes : threadIdx.x / slots;
     const u32 slot = ALONG_MEMORY ? threadIdx.x / lanes : threadIdx.x % slots;

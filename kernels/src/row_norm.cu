@@ -25,7 +25,7 @@ struct Arguments {
 #define EACH_PACK _Pragma("unroll") for (u32 own = 0, pack = threadIdx.x; own < PACKS; own++, pack += THREADS) if (pack < arguments.packs)
 #define EACH_LANE _Pragma("unroll") for (int lane = 0; lane < PACK; lane++)
 
-KERNEL(THREADS) row_norm_back(const Arguments arguments) {
+KERNEL(row_norm_back, Arguments, THREADS) {
     // Rows take turns with these, so that each needs one barrier.
     __shared__ float2 warps[2][THREADS / WARP];
     const f32 share = 1.0f / (arguments.packs * PACK);

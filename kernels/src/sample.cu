@@ -23,7 +23,7 @@ struct Arguments {
 };
 
 // From running totals. A thread makes one draw, by bisection.
-KERNEL(THREADS) sample(const Arguments arguments) {
+KERNEL(sample, Arguments, THREADS) {
     const u64 number = (u64)blockIdx.x * THREADS + threadIdx.x, row = number / arguments.samples;
     if (row >= arguments.rows) return;
     const u64* totals = (const u64*)arguments.input + row * arguments.columns;
@@ -38,7 +38,7 @@ KERNEL(THREADS) sample(const Arguments arguments) {
 }
 
 // From a short row of floats. A warp makes one draw, and each lane takes a stretch of the row.
-KERNEL(THREADS) sample_weights(const Arguments arguments) {
+KERNEL(sample_weights, Arguments, THREADS) {
     const u64 number = ((u64)blockIdx.x * THREADS + threadIdx.x) / WARP, row = number / arguments.samples;
     if (row >= arguments.rows) return;
     const T* weights = arguments.input + row * arguments.columns;

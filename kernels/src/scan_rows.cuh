@@ -106,13 +106,13 @@ struct Part {
     }
 };
 
-KERNEL(THREADS) scan_parts(const Arguments arguments) {
+KERNEL(scan_parts, Arguments, THREADS) {
     const Part part(arguments);
     const State total = part.scan<false>(arguments, neutral());
     if (threadIdx.x == 0) arguments.totals[part.number] = total;
 }
 
-KERNEL(THREADS) scan(const Arguments arguments) {
+KERNEL(scan, Arguments, THREADS) {
     const Part part(arguments);
     State carried = neutral();
     if (LANES == THREADS && part.first > 0) {

@@ -46,7 +46,7 @@ struct Parameter : Arguments {
 };
 
 // A thread for each whole chunk.
-KERNEL(THREADS) sum_chunks(const Parameter arguments) {
+KERNEL(sum_chunks, Parameter, THREADS) {
     Index at[5] = {};
     if (!arguments.find(at) || at[ALONG] == 0) return;
     const u32* keys = arguments.keys + at[SORTED];
@@ -58,7 +58,7 @@ KERNEL(THREADS) sum_chunks(const Parameter arguments) {
 }
 
 // A thread for each element. Only those at the start of a run have work.
-KERNEL(THREADS) sum_runs(const Parameter arguments) {
+KERNEL(sum_runs, Parameter, THREADS) {
     Index at[5] = {};
     if (!arguments.find(at)) return;
     const u32* keys = arguments.keys + at[SORTED];

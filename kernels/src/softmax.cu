@@ -99,19 +99,19 @@ struct Row {
     }
 };
 
-KERNEL(THREADS) softmax(const Arguments arguments) {
+KERNEL(softmax, Arguments, THREADS) {
     Row row(arguments);
     const Real share = 1 / row.sum;
     row.write(arguments.output, [=](Real below, u64) { return power(below) * share; });
 }
 
-KERNEL(THREADS) log_softmax(const Arguments arguments) {
+KERNEL(log_softmax, Arguments, THREADS) {
     Row row(arguments);
     const Real log_sum = op::log(row.sum);
     row.write(arguments.output, [=](Real below, u64) { return below - log_sum; });
 }
 
-KERNEL(THREADS) cross_entropy(const Arguments arguments) {
+KERNEL(cross_entropy, Arguments, THREADS) {
     const Row row(arguments);
     if (!row.is_inside || row.lane != 0) return;
     const i64 target = arguments.targets[row.number];
@@ -126,7 +126,7 @@ KERNEL(THREADS) cross_entropy(const Arguments arguments) {
 }
 
 // The same, but it turns each row into the gradient of its loss.
-KERNEL(THREADS) cross_entropy_in_place(const Arguments arguments) {
+KERNEL(cross_entropy_in_place, Arguments, THREADS) {
     const u64 number = op::min((u64)blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, arguments.rows - 1);
     const bool counts = !arguments.ignores || arguments.targets[number] != arguments.ignored;
     const u32 target = counts ? arguments.check.clamp(arguments.targets[number], arguments.classes) : 0;

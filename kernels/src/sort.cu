@@ -168,7 +168,7 @@ struct Tile {
 };
 
 // A thread for each element, which counts those that go before it. A block takes whole rows.
-KERNEL(THREADS) sort_short(const Arguments arguments) {
+KERNEL(sort_short, Arguments, THREADS) {
     __shared__ Key keys[THREADS];
     const u32 columns = (u32)arguments.columns, rows = THREADS / columns;
     const u32 own_row = threadIdx.x / columns, column = threadIdx.x % columns;
@@ -188,7 +188,7 @@ KERNEL(THREADS) sort_short(const Arguments arguments) {
 }
 
 // A block for each row.
-KERNEL(THREADS) sort_rows(const Arguments arguments) {
+KERNEL(sort_rows, Arguments, THREADS) {
     Tile tile(arguments);
     for (u32 bit = arguments.first_bit; bit < arguments.end_bit; bit += 8) tile.sort_by_digit(bit);
 #pragma unroll
@@ -198,7 +198,7 @@ KERNEL(THREADS) sort_rows(const Arguments arguments) {
 }
 
 // A block for each tile. Counts of integers come out the same in any order.
-KERNEL(THREADS) count_digits(const Arguments arguments) {
+KERNEL(count_digits, Arguments, THREADS) {
     __shared__ u32 counts[DIGITS];
     const Tile tile(arguments);
     counts[threadIdx.x] = 0;
@@ -212,7 +212,7 @@ KERNEL(THREADS) count_digits(const Arguments arguments) {
 }
 
 // A warp for each digit of each row, which turns each tile's count into that of the tiles before it.
-KERNEL(THREADS) sum_counts(const Arguments arguments) {
+KERNEL(sum_counts, Arguments, THREADS) {
     const u64 line = (u64)blockIdx.x * WARPS + threadIdx.x / WARP;
     u32* counts = arguments.counts + line * arguments.tiles;
     const u32 tiles = (u32)arguments.tiles, share = (tiles + WARP - 1) / WARP;
@@ -231,7 +231,7 @@ KERNEL(THREADS) sum_counts(const Arguments arguments) {
 }
 
 // A block for each tile. Sorting the tile first makes its writes neighbours.
-KERNEL(THREADS) move_tiles(const Arguments arguments) {
+KERNEL(move_tiles, Arguments, THREADS) {
     __shared__ u32 shifts[DIGITS];
     Tile tile(arguments);
     const u64 line = tile.row * DIGITS + threadIdx.x;
@@ -248,7 +248,7 @@ KERNEL(THREADS) move_tiles(const Arguments arguments) {
 
 // A block for each of a row's equal parts. It writes the columns of the part's smallest keys, in
 // order of column. The last key to take is found a byte at a time, from the highest.
-KERNEL(THREADS) select_smallest(const Arguments arguments) {
+KERNEL(select_smallest, Arguments, THREADS) {
     __shared__ u32 counts[DIGITS], found_digit, found_before;
     const u64 part = blockIdx.x % arguments.tiles, start = blockIdx.x / arguments.tiles * arguments.columns;
     const u64 first = part * arguments.columns / arguments.tiles, end = (part + 1) * arguments.columns / arguments.tiles;

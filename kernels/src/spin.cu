@@ -4,6 +4,6 @@ struct Arguments {
     i64 cycles;
 };
 
-KERNEL(1) spin(const Arguments arguments) {
+KERNEL(spin, Arguments, 1) {
     for (const i64 start = clock64(); clock64() - start < arguments.cycles;) {}
 }

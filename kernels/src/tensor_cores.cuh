@@ -5,8 +5,6 @@
 // 2q and 2q + 1 of row g, and then the same of row g + 8. That is also the layout in which both take
 // a left factor from registers. So all that lies between the products is the same code.
 
-#define UNROLL _Pragma("unroll")
-
 extern __shared__ __align__(1024) u8 shared[];
 
 // Rows of `SIZE` in shared memory, as panels 128 bytes wide. A row's 16-byte chunks are permuted by its

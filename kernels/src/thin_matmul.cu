@@ -20,7 +20,7 @@ struct Arguments {
 };
 
 // A warp for each result. Both operands lie along `k`, in aligned groups of four.
-KERNEL(THREADS) few_results(const Arguments arguments) {
+KERNEL(few_results, Arguments, THREADS) {
     const u32 result = (blockIdx.x * THREADS + threadIdx.x) / WARP, lane = threadIdx.x % WARP;
     if (result >= arguments.m * arguments.n) return;
     const u32 row = result / arguments.n, column = result % arguments.n;
@@ -46,7 +46,7 @@ KERNEL(THREADS) few_results(const Arguments arguments) {
 }
 
 // A thread for a few rows of one column, with `k` up to `MAX_SHORT`.
-KERNEL(THREADS) short_sums(const Arguments arguments) {
+KERNEL(short_sums, Arguments, THREADS) {
     __shared__ __align__(16) f32 a[ROWS_PER_THREAD][MAX_SHORT];
     const u32 column = blockIdx.y * THREADS + threadIdx.x, first_row = blockIdx.x * ROWS_PER_THREAD;
 

@@ -37,7 +37,7 @@ struct Parameter : Arguments {
 };
 
 // A thread for each channel of each window.
-KERNEL(THREADS) unfold(const Parameter arguments) {
+KERNEL(unfold, Parameter, THREADS) {
     Index at[4] = {};
     if (!arguments.find(at)) return;
     const Axis &down = arguments.down, &across = arguments.across;
@@ -72,7 +72,7 @@ template <int COUNT> struct Cover {
 };
 
 // A thread for each element of the images, which adds what every window holds for it.
-KERNEL(THREADS) fold(const Parameter arguments) {
+KERNEL(fold, Parameter, THREADS) {
     Index at[4] = {};
     if (!arguments.find(at)) return;
     const T* __restrict__ columns = arguments.columns + at[COLUMNS];

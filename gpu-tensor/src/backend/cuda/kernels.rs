@@ -171,7 +171,7 @@ impl Kernels {
             let kernel = Generated { code, variant: &variant };
             let function =
                 self.loader.load(&kernel.to_string(), kernel.entry(), GENERATED_OPTIONS)?;
-            Ok(((code.clone(), variant.clone()), function))
+            Ok(((code.clone(), variant.clone()), function.early()))
         })
     }
 
@@ -182,13 +182,12 @@ impl Kernels {
             if kernel.shared_bytes > 0 {
                 function.allow_shared_bytes(kernel.shared_bytes)?;
             }
-            Ok((
-                kernel.clone(),
-                if kernel.is_cooperative { function.cooperative() } else { function },
-            ))
+            let function = if kernel.is_cooperative { function.cooperative() } else { function };
+            Ok((kernel.clone(), function.early()))
         })
     }
 
+    /// A user's kernel has no `KERNEL` to make it wait, so it is never started early.
     pub fn custom(&mut self, source: &str, entry: &str) -> Result<&Function> {
         find_or_load(&mut self.custom, &Borrowed(source, entry), || {
             Ok(((source.into(), entry.into()), self.loader.load(source, entry, WRITTEN_OPTIONS)?))

@@ -26,7 +26,7 @@ impl Written {
     /// A family is compiled whole, whichever entry is asked for.
     pub fn assert_compiles<A>(&self) {
         let source = self.source::<A>();
-        assert!(self.entry.is_empty() || source.contains(&format!(") {}(", self.entry)));
+        assert!(self.entry.is_empty() || source.contains(&format!("KERNEL({},", self.entry)));
         compile_everywhere(&source, WRITTEN_OPTIONS);
     }
 

@@ -119,7 +119,7 @@ impl Function {
     }
 
     /// The same kernel, started before the one ahead of it has quite ended, where card and driver can.
-    /// From `sm_90` on, it must run `griddepcontrol.wait` before it touches memory.
+    /// From `sm_90` on, this kernel must run `griddepcontrol.wait` before it touches memory or ends.
     #[doc(hidden)]
     pub fn early(&self) -> Self {
         let context = self.context();

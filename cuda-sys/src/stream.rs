@@ -164,6 +164,7 @@ impl Stream {
         let status = unsafe { (api.cuLaunchKernelEx)(&launch, function.raw(), args, null_mut()) };
         if status != cu::CUDA_SUCCESS {
             let detail = format!("launching {} with {config:?}", function.name());
+            // Programs match on the name of the plain call.
             return Err(api.error("cuLaunchKernel", status, &detail));
         }
         Ok(())

@@ -92,12 +92,12 @@ struct PlainSums {
             UNROLL for (int term = 0; term < 4; term++) {
                 UNROLL for (int j = 0; j < 8; j++) sums[i][j] = fmaf(a[piece][term], b[piece][j / 4][j % 4][term], sums[i][j]);
             }
-            // Keeps the compiler from mixing turns: a product takes one cycle only if it shares a factor with the last.
+            // Keeps the compiler from mixing turns: an `fmaf` runs at full rate only if it reuses a register of the last.
             __syncwarp();
         }
     }
 
-    // Without the addition, the wide stores would tie each sum to the register bank of its factors.
+    // Without `+ 0.0f`, the wide stores would tie each sum to the register bank of its factors.
     DEVICE void store(f32* all) const {
         UNROLL for (int i = 0; i < DOWN; i++) {
             UNROLL for (int j = 0; j < 8; j++) all[(set * ROWS + down + 4 * i) * SUMS_PITCH + 4 * across + j / 4 * 16 + j % 4] = sums[i][j] + 0.0f;

@@ -24,7 +24,7 @@ DEVICE void await_earlier_kernels() {
 #endif
 }
 
-// Heads a kernel's body, in which its one parameter is `arguments`. After that one's type come the
+// Heads a kernel's body, in which its one parameter is `arguments`, of `Type`. The rest are the
 // threads of a block, and then perhaps the blocks that must fit on a multiprocessor.
 #define KERNEL(name, Type, ...) \
     DEVICE void name##_body(const Type& arguments); \

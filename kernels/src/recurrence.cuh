@@ -121,21 +121,21 @@ struct PlainWeights {
         }
     }
 
-    // Sums are added up a turn after they are made. In the same turn the compiler would hurry some of them
-    // on, but a product takes one cycle only if it shares a factor with the last.
+    // Rows are added up in the loop's next pass. In their own, the compiler would reorder the `fmaf`s to
+    // hurry some sums on, and one runs at full rate only if it reuses a register of the last.
     DEVICE void multiply(const f32* tile, int rows, f32* results) const {
         tile += 4 * along, results += across * OWN + along % PARTS * KEPT;
         f32 sums[ROWS_AT_ONCE][OWN] = {};
 #pragma unroll 1
         for (int row = 0; row < rows; row += ROWS_AT_ONCE, tile += ROWS_AT_ONCE * TILE_PITCH) {
-            f32 terms[PIECES][ROWS_AT_ONCE][4];
-            read<4>(terms[0][0], tile);
+            f32 terms[4];
+            read<4>(terms, tile);
             if (row > 0) add_up(sums, results), results += ROWS_AT_ONCE * SUMS_PITCH;
             UNROLL for (int turn = 0; turn < PIECES * ROWS_AT_ONCE; turn++) {
                 const int piece = turn / ROWS_AT_ONCE, r = turn % ROWS_AT_ONCE;
-                if (turn > 0) read<4>(terms[piece][r], tile + r * TILE_PITCH + 4 * ALONG * piece);
+                if (turn > 0) read<4>(terms, tile + r * TILE_PITCH + 4 * ALONG * piece);
                 UNROLL for (int j = 0; j < 4; j++) {
-                    UNROLL for (int i = 0; i < OWN; i++) sums[r][i] = fmaf(terms[piece][r][j], weights[piece][i][j], piece + j > 0 ? sums[r][i] : 0.0f);
+                    UNROLL for (int i = 0; i < OWN; i++) sums[r][i] = fmaf(terms[j], weights[piece][i][j], piece + j > 0 ? sums[r][i] : 0.0f);
                 }
             }
         }
@@ -183,7 +183,7 @@ struct Member {
 
     // Within the team. The two rows of a warp are four apart, so that their sums lie in different banks.
     static DEVICE int place(int cell) { return 16 * cell + threadIdx.x / 128 * 8 + threadIdx.x / WARP % 4 + threadIdx.x / UNITS % 2 * 4; }
-    // That of the first cell, in the batch.
+    // The first cell's row in the batch.
     DEVICE u32 row() const { return first_row + place(0); }
     DEVICE bool has(int cell) const { return place(cell) < rows && (HIDDEN == PADDED || unit < HIDDEN); }
 
@@ -201,8 +201,8 @@ struct Member {
         if (threadIdx.x == 0) count_before = add_and_release(counter, share);
     }
 
-    // Waits until the whole team has published, and multiplies that. `meanwhile(cell)` runs between tiles, at
-    // least for the cells that have a row. Any earlier, its loads and stores would hold up the publishing.
+    // Waits until the whole team has published, and multiplies that. `meanwhile(cell)` runs before tile `cell`,
+    // which is there if the cell has a row. Any earlier, its loads and stores would hold up the publishing.
     template <typename Weights, typename Work> DEVICE void multiply(const Weights& weights, Work meanwhile) {
         constexpr int ACROSS = SLICE % 32 == 0 ? 8 : 4, DOWN = WARP / ACROSS;
         const int warp = threadIdx.x / WARP, down = threadIdx.x % WARP / ACROSS, across = threadIdx.x % ACROSS * 4;

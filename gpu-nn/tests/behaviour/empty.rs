@@ -146,3 +146,23 @@ fn an_ignored_row_that_is_masked_whole_has_no_gradient_with_smoothing_either() -
     assert_eq!(loss.backward()?.get(&logits).unwrap().to_vec::<f32>()?, [0.0; 3]);
     Ok(())
 }
+
+#[test]
+fn an_lstm_takes_an_input_of_no_features_for_one_of_zeros() -> Result<()> {
+    let device = &crate::cpu();
+    let weight_hh = Tensor::randn(&[8, 2], DType::F32, device)?.with_grad()?;
+    let bias = Tensor::randn(&[8], DType::F32, device)?;
+    let results = |features| -> Result<_> {
+        let weights = [functional::RecurrentWeights {
+            weight_ih: Tensor::ones(&[8, features], DType::F32, device)?.with_grad()?,
+            weight_hh: weight_hh.clone(),
+            biases: Some([bias.clone(), bias.clone()]),
+        }];
+        let input = Tensor::zeros(&[40, 3, features], DType::F32, device)?;
+        let (output, _) = functional::lstm(&input, None, None, &weights, Default::default())?;
+        let gradients = output.sum(..)?.backward()?;
+        Ok([values(&output), values(gradients.get(&weight_hh).unwrap())])
+    };
+    assert_eq!(results(0)?, results(1)?);
+    Ok(())
+}

@@ -237,8 +237,9 @@ fn nvrtc_compiles_recurrent_spans_for_each_card_that_takes_them() {
         (Gru, DType::Bf16, false, 129, true),
         (Gru, DType::F32, true, 256, false),
     ];
-    for (turn, arch) in cuda_sys::testing::architectures().into_iter().enumerate() {
-        let (card, (cell, dtype, tf32, hidden, masked)) = (Architecture::of(arch), cases[turn % 3]);
+    let archs = cuda_sys::testing::architectures().into_iter();
+    for (arch, case) in archs.flat_map(|arch| cases.map(|case| (arch, case))) {
+        let (card, (cell, dtype, tf32, hidden, masked)) = (Architecture::of(arch), case);
         let span = Span {
             cell,
             steps: 2,

@@ -126,8 +126,8 @@ fn a_card_with_no_virtual_memory_is_refused_and_auto_takes_the_cpu() {
 
 /// The `KERNEL_ARCH` that a kernel sees, when it asks for this much shared memory.
 fn arch_in_kernels(shared_bytes: u32, device: &Device) -> Result<i32> {
-    let source =
-        [gpu_kernels::PRELUDE, "KERNEL(1) tell(i32* arch) { *arch = KERNEL_ARCH; }"].concat();
+    let kernel = "typedef i32* Address; KERNEL(tell, Address, 1) { *arguments = KERNEL_ARCH; }";
+    let source = [gpu_kernels::PRELUDE, kernel].concat();
     let tell = CustomKernel::new("tell").output(DType::I32, &[1]).cuda(move |call| {
         let config = LaunchConfig { grid: [1; 3], block: [1; 3], shared_bytes };
         let output = call.output(0)?;

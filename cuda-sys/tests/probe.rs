@@ -21,6 +21,8 @@ const UNSIZED: &[&str] = &[
     "cublasLtMatrixLayoutOpaque_t",
     "cublasLtMatmulPreferenceOpaque_t",
     "CUmemAllocationProp_st__bindgen_ty_1",
+    "CUlaunchAttributeValue_union__bindgen_ty_1",
+    "CUlaunchAttributeValue_union__bindgen_ty_2",
 ];
 
 /// Pairs of a C expression and the value that Rust gives it.
@@ -59,6 +61,25 @@ fn driver_bindings_match_the_header() {
             allocFlags.gpuDirectRDMACapable,
             allocFlags.usage,
             allocFlags.reserved
+        ),
+        layout!("struct CUaccessPolicyWindow_st", driver::CUaccessPolicyWindow),
+        layout!("struct CUlaunchMemSyncDomainMap_st", driver::CUlaunchMemSyncDomainMap),
+        layout!(
+            "struct CUlaunchAttribute_st",
+            driver::CUlaunchAttribute,
+            id,
+            value.cooperative,
+            value.programmaticStreamSerializationAllowed
+        ),
+        layout!(
+            "struct CUlaunchConfig_st",
+            driver::CUlaunchConfig,
+            gridDimX,
+            blockDimX,
+            sharedMemBytes,
+            hStream,
+            attrs,
+            numAttrs
         ),
     ];
     probe("cuda.h", include_str!("../src/sys/driver.rs"), layouts.concat());

@@ -1,5 +1,6 @@
 //! Compiled code on a card, and the kernels in it.
 
+use std::fmt;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::Arc;
 
@@ -28,8 +29,23 @@ struct Found {
     module: Module,
     raw: Shared<cu::CUfunction>,
     name: Box<str>,
-    /// The attributes that its launches turn on.
-    switches: Vec<cu::CUlaunchAttributeID>,
+    switches: Vec<Switch>,
+}
+
+/// An attribute that a kernel's launches turn on, as the driver reads it.
+#[derive(Clone)]
+#[repr(transparent)]
+pub(crate) struct Switch(cu::CUlaunchAttribute);
+
+// SAFETY: other attributes hold pointers, but this one holds an `int`.
+unsafe impl Send for Switch {}
+// SAFETY: as above.
+unsafe impl Sync for Switch {}
+
+impl fmt::Debug for Switch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.id.fmt(f)
+    }
 }
 
 impl Module {
@@ -129,21 +145,17 @@ impl Function {
         }
     }
 
-    fn with(&self, switch: cu::CUlaunchAttributeID) -> Self {
-        let mut found = Found::clone(&self.0);
-        found.switches.push(switch);
+    fn with(&self, id: cu::CUlaunchAttributeID) -> Self {
+        let (mut found, mut attribute) =
+            (Found::clone(&self.0), cu::CUlaunchAttribute { id, ..Default::default() });
+        // Every switch is an `int` at the start of the union.
+        attribute.value.cooperative = 1;
+        found.switches.push(Switch(attribute));
         Self(Arc::new(found))
     }
 
-    pub(crate) fn launch_attributes(&self) -> Vec<cu::CUlaunchAttribute> {
-        // Every switch is an `int` at the start of the union.
-        let mut value = cu::CUlaunchAttributeValue::default();
-        value.cooperative = 1;
-        Vec::from_iter(self.0.switches.iter().map(|&id| cu::CUlaunchAttribute {
-            id,
-            pad: [0; 4],
-            value,
-        }))
+    pub(crate) fn switches(&self) -> &[Switch] {
+        &self.0.switches
     }
 
     pub(crate) fn context(&self) -> &Context {

@@ -146,7 +146,6 @@ impl Stream {
     ) -> Result<()> {
         self.context().require_same("the kernel", function.context())?;
         let api = self.enter()?;
-        let mut attributes = function.launch_attributes();
         let launch = cu::CUlaunchConfig {
             gridDimX: config.grid[0],
             gridDimY: config.grid[1],
@@ -156,11 +155,11 @@ impl Stream {
             blockDimZ: config.block[2],
             sharedMemBytes: config.shared_bytes,
             hStream: self.raw(),
-            numAttrs: attributes.len() as u32,
-            attrs: attributes.as_mut_ptr(),
+            numAttrs: function.switches().len() as u32,
+            attrs: function.switches().as_ptr().cast_mut().cast(),
         };
         let args = if args.is_empty() { null_mut() } else { args.as_ptr().cast_mut().cast() };
-        // SAFETY: the caller's promise. The driver only reads through `args`.
+        // SAFETY: the caller's promise. The driver only reads through `args` and `attrs`.
         let status = unsafe { (api.cuLaunchKernelEx)(&launch, function.raw(), args, null_mut()) };
         if status != cu::CUDA_SUCCESS {
             let detail = format!("launching {} with {config:?}", function.name());

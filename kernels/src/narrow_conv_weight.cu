@@ -48,22 +48,21 @@ struct PlainSums {
     const int first_row = (lane >> 1 & 1) | (lane >> 3 & 2), first_column = (lane & 1) | (lane >> 1 & 6);
 
     template <typename Tap> DEVICE void add(const Gradients& gradients, Tap tap) {
-        const auto four = [](const f32* floats) { return *(const float4*)floats; };
 #pragma unroll 2
         for (int step = 0; step < SHARE; step += 4) {
             const int t = threadIdx.x / WARP * SHARE + step;
-            float4 dy[DOWN];
-            UNROLL for (int i = 0; i < DOWN; i++) dy[i] = four(gradients.row(first_row + 4 * i) + t);
+            f32 dy[DOWN][4], x[4], own[4];
+            UNROLL for (int i = 0; i < DOWN; i++) read<4>(dy[i], gradients.row(first_row + 4 * i) + t);
             UNROLL for (int j = 0; j < ACROSS; j++) {
-                const float4 x = four(tap(8 * j / IN_ROWS).row(8 * j % IN_ROWS + first_column) + t);
+                read<4>(x, tap(8 * j / IN_ROWS).row(8 * j % IN_ROWS + first_column) + t);
                 // Even registers and then odd ones, so that a sum changes its bank less often.
-                UNROLL for (int i = 0; i < DOWN; i++) sums[i][j] = fmaf(dy[i].x, x.x, sums[i][j]);
-                UNROLL for (int i = 0; i < DOWN; i++) sums[i][j] = fmaf(dy[i].z, x.z, sums[i][j]);
-                UNROLL for (int i = 0; i < DOWN; i++) sums[i][j] = fmaf(dy[i].y, x.y, sums[i][j]);
-                UNROLL for (int i = 0; i < DOWN; i++) sums[i][j] = fmaf(dy[i].w, x.w, sums[i][j]);
+                UNROLL for (int turn = 0; turn < 4; turn++) {
+                    const int k = turn % 2 * 2 + turn / 2;
+                    UNROLL for (int i = 0; i < DOWN; i++) sums[i][j] = fmaf(dy[i][k], x[k], sums[i][j]);
+                }
             }
-            const float4 own = four(gradients.row(lane % OUT_ROWS) + t);
-            bias += (own.x + own.y) + (own.z + own.w);
+            read<4>(own, gradients.row(lane % OUT_ROWS) + t);
+            bias += (own[0] + own[1]) + (own[2] + own[3]);
         }
     }
 

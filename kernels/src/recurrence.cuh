@@ -207,36 +207,32 @@ struct Member {
         constexpr int ACROSS = SLICE % 32 == 0 ? 8 : 4, DOWN = WARP / ACROSS;
         const int warp = threadIdx.x / WARP, down = threadIdx.x % WARP / ACROSS, across = threadIdx.x % ACROSS * 4;
         f32* const stages = shared + warp * STAGES * STAGE;
-        const f32* from = opaque((const f32*)published + (half * MAX_ROWS + down) * WORDS + warp * SLICE + across);
-        int rows_left = rows - down;
-        const auto fetch_next = [&](int stage) {
-            f32* const to = stages + stage * STAGE + down * TILE_PITCH + across;
+        const f32* const from = opaque((const f32*)published + (half * MAX_ROWS + down) * WORDS + warp * SLICE + across);
+        const auto stage = [&](int tile) { return stages + tile % STAGES * STAGE; };
+        const auto fetch = [&](int tile) {
+            if (tile >= TILES || tile * TILE >= rows) return;
+            f32* const to = stage(tile) + down * TILE_PITCH + across;
             UNROLL for (int row = 0; row < TILE; row += DOWN) {
                 UNROLL for (int word = 0; word < SLICE; word += 4 * ACROSS) {
-                    const bool present = row < rows_left && (WARPS * SLICE == WORDS || warp * SLICE + across + word < WORDS);
-                    start_copy<4>(to + row * TILE_PITCH + word, from + row * WORDS + word, present);
+                    const bool present = tile * TILE + row < rows - down && (WARPS * SLICE == WORDS || warp * SLICE + across + word < WORDS);
+                    start_copy<4>(to + row * TILE_PITCH + word, from + (tile * TILE + row) * WORDS + word, present);
                 }
             }
-            from += TILE * WORDS, rows_left -= TILE;
         };
 
         if (threadIdx.x == 0) while ((acquire(counter) ^ count_before) >> 31 == 0) {}
         __syncthreads();
 
-        UNROLL for (int stage = 0; stage < STAGES; stage++) {
-            if (stage * TILE < rows) fetch_next(stage);
-            close_copies();
-        }
+        UNROLL for (int tile = 0; tile < STAGES; tile++) fetch(tile), close_copies();
         UNROLL for (int tile = 0; tile < TILES; tile++) {
-            const int first = tile * TILE, stage = tile % STAGES;
+            const int first = tile * TILE;
             if (first >= rows) break;
             if (tile < CELLS) meanwhile(tile);
             await_copies<STAGES - 1>();
             __syncwarp();
-            weights.multiply(stages + stage * STAGE, min(TILE, rows - first), shared + FIRST_SUM + (warp * MAX_ROWS + first) * SUMS_PITCH);
+            weights.multiply(stage(tile), min(TILE, rows - first), shared + FIRST_SUM + (warp * MAX_ROWS + first) * SUMS_PITCH);
             __syncwarp();
-            if (tile + STAGES < TILES && first + STAGES * TILE < rows) fetch_next(stage);
-            close_copies();
+            fetch(tile + STAGES), close_copies();
         }
         half ^= 1;
         __syncthreads();

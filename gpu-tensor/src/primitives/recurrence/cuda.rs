@@ -1,4 +1,4 @@
-//! A span in one launch, with the recurrent weights in registers. `recurrence.cuh` explains the teams.
+//! A span in one kernel, with the recurrent weights in registers. `recurrence.cuh` explains the teams.
 
 use std::sync::LazyLock;
 
@@ -20,7 +20,9 @@ const ROWS_A_CELL: usize = 16;
 /// A thread has 255 registers. With more of either in them, the rest would spill.
 const MAX_WEIGHTS: usize = 144;
 const MAX_CELLS: usize = 4;
-/// With more rows in a team, the library's products in `bf16` win: the `recurrence` benchmark sets it.
+/// With more launches, or more rows for a team in `bf16`, the library's products win. The `recurrence`
+/// benchmark sets both.
+const MAX_LAUNCHES: usize = 2;
 const MAX_BF16_ROWS: usize = 48;
 
 /// For each pass.
@@ -85,9 +87,11 @@ impl Tiling {
     pub fn chosen(cuda: &Cuda, span: Span, weight: &RawTensor, is_backward: bool) -> Option<Self> {
         let multiprocessors = cuda.stream().context().multiprocessors() as usize;
         let tiling = Self::new(span, is_backward, cuda.architecture, multiprocessors)?;
-        // The library's products win on a batch that needs several launches.
-        let pays = span.batch <= tiling.teams * tiling.rows
-            && (span.dtype != DType::Bf16 || tiling.rows <= MAX_BF16_ROWS);
+        let rows_a_team = match span.dtype {
+            DType::Bf16 => tiling.rows.min(MAX_BF16_ROWS),
+            _ => tiling.rows * MAX_LAUNCHES,
+        };
+        let pays = span.batch <= tiling.teams * rows_a_team;
         (span.on_chip.unwrap_or(pays) && weight.layout.offset.is_multiple_of(8)).then_some(tiling)
     }
 

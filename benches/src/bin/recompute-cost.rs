@@ -11,6 +11,9 @@ use clap::Parser;
 use gpu_benches::{Case, UNTIMED_STEPS, Workload};
 use gpu_tensor::{Device, DeviceBuilder, Result};
 
+/// Then both sides start again, since `lstm` diverges if it trains for long.
+const TURNS_A_MODEL: usize = 10;
+
 /// Times workloads with recomputation on and off, and prints a Markdown table.
 #[derive(Parser)]
 struct Arguments {
@@ -29,6 +32,10 @@ struct Arguments {
     /// How many turns each side takes
     #[arg(long, value_name = "N", default_value_t = 41, value_parser = clap::value_parser!(u16).range(1..))]
     turns: u16,
+
+    /// Seeds the weights and the data. On some, lstm diverges within 20 steps
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    seed: u64,
 }
 
 struct Side {
@@ -61,16 +68,21 @@ impl Side {
 fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Box<dyn std::error::Error>> {
     writeln!(out, "| Workload | Time, on / off | Quartiles | Bytes added to the peak |")?;
     writeln!(out, "|---|--:|--:|--:|")?;
+    let turns = usize::from(arguments.turns);
     for case in &arguments.cases {
-        let builder = arguments.device.clone().replay(!arguments.no_replay);
-        let mut on = Side::new(case, builder.clone().recompute(true))?;
-        let mut off = Side::new(case, builder.recompute(false))?;
-        let ratios = (0..arguments.turns).map(|_| Ok(on.turn()? / off.turn()?));
-        let mut ratios = ratios.collect::<Result<Vec<f64>>>()?;
+        let builder = arguments.device.clone().replay(!arguments.no_replay).seed(arguments.seed);
+        let (mut ratios, mut added) = (Vec::new(), 0);
+        while ratios.len() < turns {
+            let mut on = Side::new(case, builder.clone().recompute(true))?;
+            let mut off = Side::new(case, builder.clone().recompute(false))?;
+            for _ in 0..TURNS_A_MODEL.min(turns - ratios.len()) {
+                ratios.push(on.turn()? / off.turn()?);
+            }
+            added = on.device.memory().peak_live as i64 - off.device.memory().peak_live as i64;
+        }
         ratios.sort_by(f64::total_cmp);
-        let [low, median, high] = [1, 2, 3].map(|quarter| ratios[ratios.len() * quarter / 4]);
-        let [on, off] = [on, off].map(|side| side.device.memory().peak_live as i64);
-        writeln!(out, "| {case} | {median:.3} | {low:.3} to {high:.3} | {} |", on - off)?;
+        let [low, median, high] = [1, 2, 3].map(|quarter| ratios[turns * quarter / 4]);
+        writeln!(out, "| {case} | {median:.3} | {low:.3} to {high:.3} | {added} |")?;
     }
     Ok(())
 }
@@ -87,7 +99,7 @@ mod tests {
 
     #[test]
     fn each_workload_gets_a_row_with_its_ratio_and_its_peak() {
-        let words = ["", "--device=dry-run", "--turns=3", "conv", "lstm-seq length=20"];
+        let words = ["", "--device=dry-run", "--turns=12", "conv", "lstm-seq length=20"];
         let mut table = Vec::new();
         run(&Arguments::parse_from(words), &mut table).unwrap();
         let table = String::from_utf8(table).unwrap();

@@ -1,4 +1,4 @@
-// A whole span of LSTM or GRU steps in one launch, forward or backward. Only what the team needs is on
+// A whole span of LSTM or GRU steps in one kernel, forward or backward. Only what the team needs is on
 // the path from step to step: a step's results are stored, and its operands loaded, beside a product.
 //
 // Needs what `recurrence.cuh` lists, and

@@ -288,10 +288,19 @@ impl SavedSpan {
             flow.add_product(X, &d_of_x, &flow.saved(&self.inputs[WEIGHT_IH].saved)?)?;
         }
         if cell.merges() {
-            return flow.add_rows(&BIASES, &d_of_x);
+            flow.add_rows(&BIASES, &d_of_x)?;
+        } else {
+            flow.add_rows(&BIASES[..1], &d_of_x)?;
+            flow.add_rows(&BIASES[1..], &d_of_h)?;
         }
-        flow.add_rows(&BIASES[..1], &d_of_x)?;
-        flow.add_rows(&BIASES[1..], &d_of_h)
+        // Left lazy, these sums would fuse into the optimizer's update: a kernel for each number of spans.
+        for bias in BIASES.into_iter().filter(|_| steps > 1) {
+            if let Some(sum) = flow.take_sum(bias) {
+                sum.realize()?;
+                flow.add(bias, sum)?;
+            }
+        }
+        Ok(())
     }
 
     fn by_composing(&self, flow: &mut Flow<'_>) -> Result<()> {

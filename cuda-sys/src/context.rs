@@ -24,12 +24,10 @@ pub struct Context(Arc<Card>);
 
 struct Card {
     driver: &'static Driver,
-    device: cu::CUdevice,
+    identity: Identity,
     raw: Shared<cu::CUcontext>,
     ordinal: usize,
     name: String,
-    compute_capability: (u32, u32),
-    acts_as: Option<u32>,
     multiprocessors: u32,
 }
 
@@ -43,14 +41,15 @@ pub struct MemoryInfo {
     pub total: usize,
 }
 
-impl Context {
-    /// Opens the card `cuda:ordinal`, and touches no other.
-    pub fn new(ordinal: usize) -> Result<Self> {
-        let wish = std::env::var_os(ACT_AS_VARIABLE).filter(|value| !value.is_empty());
-        Self::open(ordinal, wish.map(|value| value.to_string_lossy().into_owned()))
-    }
+/// What the driver tells of a card that has no context yet.
+struct Identity {
+    device: cu::CUdevice,
+    compute_capability: (u32, u32),
+    acts_as: Option<u32>,
+}
 
-    pub(crate) fn open(ordinal: usize, act_as: Option<String>) -> Result<Self> {
+impl Identity {
+    fn of(ordinal: usize, act_as: Option<String>) -> Result<Self> {
         let driver = Driver::get()?;
         let count = device_count()?;
         if ordinal >= count {
@@ -58,26 +57,57 @@ impl Context {
             let driver = driver.path.clone();
             return Err(Error::MissingDevice { ordinal, count, driver, visible });
         }
-        let api = &driver.api;
-        let (mut device, mut raw, mut name) = (0, null_mut(), [0u8; 256]);
+        let (api, mut device) = (&driver.api, 0);
+        // SAFETY: the driver is initialised, and the result goes to a local.
+        unsafe { call!(api, cuDeviceGet(&mut device, ordinal as i32)) }?;
+        let major = attribute(api, device, cu::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = attribute(api, device, cu::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let acts_as = act_as.map(|name| older_arch(&name, 10 * major + minor)).transpose()?;
+        Ok(Self { device, compute_capability: (major, minor), acts_as })
+    }
+
+    fn arch(&self) -> u32 {
+        let (major, minor) = self.compute_capability;
+        10 * major + minor
+    }
+
+    fn architecture(&self) -> &'static Architecture {
+        Architecture::of(self.acts_as.unwrap_or(self.arch()))
+    }
+}
+
+fn wish_to_act_as() -> Option<String> {
+    let wish = std::env::var_os(ACT_AS_VARIABLE).filter(|value| !value.is_empty());
+    wish.map(|value| value.to_string_lossy().into_owned())
+}
+
+impl Context {
+    /// Opens the card `cuda:ordinal`, and touches no other.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::open(ordinal, wish_to_act_as())
+    }
+
+    /// The [`architecture`](Self::architecture) of `cuda:ordinal`, with no context and so none of its memory.
+    pub fn architecture_of(ordinal: usize) -> Result<&'static Architecture> {
+        Ok(Identity::of(ordinal, wish_to_act_as())?.architecture())
+    }
+
+    pub(crate) fn open(ordinal: usize, act_as: Option<String>) -> Result<Self> {
+        let (identity, driver) = (Identity::of(ordinal, act_as)?, Driver::get()?);
+        let (api, device) = (&driver.api, identity.device);
+        let (mut raw, mut name) = (null_mut(), [0u8; 256]);
         // SAFETY: the driver is initialised, and each result goes to a local of the stated size.
         unsafe {
-            call!(api, cuDeviceGet(&mut device, ordinal as i32))?;
             call!(api, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device))?;
             call!(api, cuDevicePrimaryCtxRetain(&mut raw, device))?;
         }
-        let get = |which| attribute(api, device, which);
-        let major = get(cu::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
-        let minor = get(cu::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         Ok(Self(Arc::new(Card {
             driver,
-            device,
+            identity,
             raw: Shared(raw),
             ordinal,
             name: text_in(&name),
-            compute_capability: (major, minor),
-            acts_as: act_as.map(|name| older_arch(&name, 10 * major + minor)).transpose()?,
-            multiprocessors: get(cu::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            multiprocessors: attribute(api, device, cu::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         })))
     }
 
@@ -93,25 +123,24 @@ impl Context {
 
     /// The major and minor version of the architecture: `(9, 0)` for an H100.
     pub fn compute_capability(&self) -> (u32, u32) {
-        self.0.compute_capability
+        self.0.identity.compute_capability
     }
 
     /// What the card can do, or the older one that `CUDA_SYS_ACT_AS` names, as in `sm_60`.
     pub fn architecture(&self) -> &'static Architecture {
-        Architecture::of(self.0.acts_as.unwrap_or(self.arch()))
+        self.0.identity.architecture()
     }
 
     /// The compute capability, as 90 for `sm_90`.
     #[doc(hidden)]
     pub fn arch(&self) -> u32 {
-        let (major, minor) = self.0.compute_capability;
-        10 * major + minor
+        self.0.identity.arch()
     }
 
     /// The architecture that `CUDA_SYS_ACT_AS` names, in the same form.
     #[doc(hidden)]
     pub fn acts_as(&self) -> Option<u32> {
-        self.0.acts_as
+        self.0.identity.acts_as
     }
 
     /// The libraries to install for this card and driver.
@@ -171,11 +200,11 @@ impl Context {
     }
 
     pub(crate) fn device(&self) -> cu::CUdevice {
-        self.0.device
+        self.0.identity.device
     }
 
     pub(crate) fn attribute(&self, which: cu::CUdevice_attribute) -> Result<u32> {
-        attribute(self.api(), self.0.device, which)
+        attribute(self.api(), self.0.identity.device, which)
     }
 
     /// Refuses a library from a release of CUDA that this driver or card cannot run.

@@ -133,6 +133,15 @@ fn a_block_gets_the_shared_memory_of_its_card_and_a_refusal_names_it() {
 }
 
 #[test]
+fn a_card_tells_its_architecture_without_a_context() {
+    run_on_cards(&[61, 86], installed(&[]), |driver, arch| {
+        assert_eq!(Context::architecture_of(1).unwrap().has_bf16_and_tf32, arch == 86);
+        assert_eq!(driver.usage(1).contexts, 0);
+        assert!(Context::architecture_of(2).is_err());
+    });
+}
+
+#[test]
 fn a_card_that_acts_as_an_older_one_takes_its_limits_and_its_cudnn() {
     let prepare = |root: &Path, child: &mut Command| {
         installed(&[NEW, OLD])(root, child);

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use cuda_sys::stand_in;
 use gpu_nn::{Linear, Module, Sgd};
 use gpu_tensor::{DType, Device, Tensor};
 use gpu_train::{Fit, Planner};
 
-use crate::command::{RECIPES, Workspace};
+use crate::command::{Outcome, RECIPES, Workspace};
 
 /// `planned` is the flag with which `plan` stands for `device`.
 fn assert_plans_hold(planned: &str, device: &str) {
@@ -43,6 +44,22 @@ fn a_plan_gives_the_peak_of_a_longer_dry_run() {
 #[ignore = "needs a GPU"]
 fn a_plan_gives_the_peak_of_a_gpu_and_a_budget_that_trains() {
     assert_plans_hold("", "cuda:0");
+}
+
+#[test]
+fn a_plan_and_a_dry_run_default_to_the_precision_that_the_card_would_train_in() {
+    let (workspace, recipe) =
+        (Workspace::new(), "language --model llama --data chats.jsonl --length 48");
+    for (arch, precision) in [(61, "f32"), (86, "bf16")] {
+        let peak = |arguments: String| {
+            let mut command = workspace.command(&format!("{arguments} --json"));
+            stand_in::set_machine(&mut command, &workspace.path(""), arch);
+            Outcome::from(command.output().unwrap()).json()["peak_live_bytes"].as_u64().unwrap()
+        };
+        let dry_run = format!("train {recipe} --device dry-run --steps 4");
+        let right = peak(format!("{dry_run} --precision {precision}"));
+        assert_eq!([peak(format!("plan {recipe}")), peak(dry_run)], [right; 2], "sm_{arch}");
+    }
 }
 
 #[test]

@@ -132,13 +132,13 @@ impl Hardware {
         }
     }
 
-    /// Whether `bf16` is quick where a job will run. A plan or a dry run is for a card that has it.
+    /// Whether `bf16` is quick where a job will run. With no card to ask, a plan or a dry run is for one that has it.
     pub fn has_bf16(&self, is_plan: bool) -> bool {
         let name = self.device.as_deref().unwrap_or_default();
         let ordinal = name.strip_prefix("cuda:").and_then(|it| it.parse().ok()).unwrap_or(0);
-        let card_has =
-            || Context::new(ordinal).is_ok_and(|card| card.architecture().has_bf16_and_tf32);
-        name != "cpu" && (is_plan || name == "dry-run" || card_has())
+        let assumed = is_plan || name == "dry-run";
+        name != "cpu"
+            && Context::architecture_of(ordinal).map_or(assumed, |card| card.has_bf16_and_tf32)
     }
 
     /// It is 0 if none was given. A share is of what this process can have.

@@ -104,6 +104,13 @@ impl Workspace {
         self.command(arguments).output().unwrap().into()
     }
 
+    /// On a machine with two cards of `sm_{arch}` and none of NVIDIA's libraries.
+    pub fn run_on_stand_in(&self, arch: u32, arguments: &str) -> Outcome {
+        let mut command = self.command(arguments);
+        cuda_sys::stand_in::set_machine(&mut command, self.0.path(), arch);
+        command.output().unwrap().into()
+    }
+
     #[track_caller]
     pub fn json(&self, arguments: &str) -> Value {
         self.run(&format!("{arguments} --json")).json()

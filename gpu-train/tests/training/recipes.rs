@@ -230,3 +230,9 @@ fn a_very_short_schedule_still_falls() {
     let last: serde_json::Value = serde_json::from_str(metrics.lines().nth(9).unwrap()).unwrap();
     assert!(last["rate_share"].as_f64().unwrap() < 0.1, "{last}");
 }
+
+#[test]
+fn a_job_that_asks_for_cuda_never_takes_the_cpu_instead() {
+    let train = "train text --data verse.txt --steps 1 --device cuda";
+    Workspace::new().run_on_stand_in(86, train).assert_fails(1, "refused by the stand-in");
+}

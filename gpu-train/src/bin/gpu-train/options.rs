@@ -125,9 +125,11 @@ impl Hardware {
 
     /// Unless a card is named by its number, each rank takes its own.
     pub fn builder_for(&self, rank: Rank) -> Result<DeviceBuilder> {
+        let has_choice =
+            || rank.count() > 1 && cuda_sys::device_count().is_ok_and(|cards| cards > 1);
         match self.device.as_deref() {
             None | Some("auto") => rank.device(),
-            Some("cuda") if cuda_sys::device_count().is_ok_and(|cards| cards > 1) => rank.device(),
+            Some("cuda") if has_choice() => rank.device(),
             Some(_) => Ok(self.builder()),
         }
     }

@@ -2,12 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use cuda_sys::stand_in;
 use gpu_nn::{Linear, Module, Sgd};
 use gpu_tensor::{DType, Device, Tensor};
 use gpu_train::{Fit, Planner};
 
-use crate::command::{Outcome, RECIPES, Workspace};
+use crate::command::{RECIPES, Workspace};
 
 /// `planned` is the flag with which `plan` stands for `device`.
 fn assert_plans_hold(planned: &str, device: &str) {
@@ -51,14 +50,14 @@ fn a_plan_and_a_dry_run_default_to_the_precision_that_the_card_would_train_in() 
     let (workspace, recipe) =
         (Workspace::new(), "language --model llama --data chats.jsonl --length 48");
     for (arch, precision) in [(61, "f32"), (86, "bf16")] {
-        let peak = |arguments: String| {
-            let mut command = workspace.command(&format!("{arguments} --json"));
-            stand_in::set_machine(&mut command, &workspace.path(""), arch);
-            Outcome::from(command.output().unwrap()).json()["peak_live_bytes"].as_u64().unwrap()
+        let json = |arguments: &str| {
+            workspace.run_on_stand_in(arch, &format!("{arguments} --json")).json()
         };
         let dry_run = format!("train {recipe} --device dry-run --steps 4");
-        let right = peak(format!("{dry_run} --precision {precision}"));
-        assert_eq!([peak(format!("plan {recipe}")), peak(dry_run)], [right; 2], "sm_{arch}");
+        let right = &json(&format!("{dry_run} --precision {precision}"))["peak_live_bytes"];
+        let plan = json(&format!("plan {recipe}"));
+        assert_eq!((&plan["peak_live_bytes"], &plan["precision"]), (right, &precision.into()));
+        assert_eq!(&json(&dry_run)["peak_live_bytes"], right, "sm_{arch}");
     }
 }
 

@@ -6,7 +6,7 @@ use std::panic::resume_unwind;
 use std::thread;
 
 use clap::{ArgMatches, Args};
-use gpu_tensor::{ByteSize, DeviceBuilder};
+use gpu_tensor::{ByteSize, DeviceBuilder, Precision};
 use gpu_train::formats::Budget;
 use gpu_train::{Error, Fit, Peak, Planner, Rank, Result};
 use serde_json::{Map, json};
@@ -36,6 +36,7 @@ pub struct Options {
 }
 
 struct Plan {
+    precision: Precision,
     peak: Peak,
     /// From the smallest that was found, upwards.
     budgets: Vec<Fit>,
@@ -128,7 +129,7 @@ pub fn run<R: Recipe>(matches: &ArgMatches) -> Result<String> {
         }
         let verdict =
             verdict.map(|search| search.join().unwrap_or_else(|panic| resume_unwind(panic)));
-        Ok(Plan { peak, budgets, verdict: verdict.transpose()? })
+        Ok(Plan { precision: job.settings.precision, peak, budgets, verdict: verdict.transpose()? })
     })?;
     Ok(if job.options.json { plan.json() } else { plan.text(job.settings.batch, card) })
 }
@@ -140,7 +141,9 @@ impl Plan {
     }
 
     fn text(&self, batch: usize, card: Option<ByteSize>) -> String {
-        let mut lines = vec![format!("peak with no budget: {}, at batch {batch}", self.peak.bytes)];
+        let (peak, precision) = (self.peak.bytes, self.precision);
+        let mut lines =
+            vec![format!("peak with no budget: {peak}, at batch {batch} in {precision}")];
         let shares = self.peak.by_purpose.iter();
         lines.extend(shares.map(|(purpose, bytes)| format!("  {bytes:>10}  {purpose}")));
 
@@ -215,6 +218,7 @@ impl Plan {
             "unbudgeted_peak_bytes": self.peak.bytes.0,
             "peak_by_purpose": shares.collect::<Map<_, _>>(),
             "smallest_budget_bytes": self.budgets[0].budget.0,
+            "precision": self.precision.to_string(),
             "steady": self.is_steady(),
             "budgets": budgets.collect::<Vec<_>>(),
         });
